@@ -1,0 +1,1 @@
+"""The `hubert` command."""

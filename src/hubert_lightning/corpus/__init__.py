@@ -1,0 +1,1 @@
+"""Users' files to shards, and reading and writing audio and label shards."""

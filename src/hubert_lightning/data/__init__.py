@@ -1,0 +1,1 @@
+"""The DataModule: the pack schedule, crops, masks and packed batches."""

@@ -1,0 +1,1 @@
+"""Reading models, ours and other tools'."""

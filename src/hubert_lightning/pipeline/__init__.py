@@ -1,0 +1,1 @@
+"""A recipe as a list of stages, run here or submitted to SLURM."""

@@ -1,0 +1,1 @@
+"""The trainer: checkpoints, interruption, throughput and logging."""

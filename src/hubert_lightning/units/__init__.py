@@ -1,0 +1,1 @@
+"""Features, quantizers and codebooks, and the cluster and label stages."""
