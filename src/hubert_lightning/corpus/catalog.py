@@ -1,0 +1,167 @@
+"""One pass over a source: its records on disk, their fingerprint, and which shard takes which."""
+
+import hashlib
+import json
+import math
+import os
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from hubert_lightning.corpus.decoders import BadAudio, SndfileDecoder, open_decoder
+from hubert_lightning.corpus.sources import open_source
+from hubert_lightning.corpus.sources.record import Record
+from hubert_lightning.corpus.spool import Spool
+from hubert_lightning.errors import UserError
+
+PROBES = 64
+MAX_SHARD_SECONDS = 3 * 3600
+LARGE_FILE_BYTES = 1 << 22  # smaller files are not opened to see whether they are long
+SECTION_SECONDS = 120
+MAX_RECORDING_HOURS = 100
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record, or one of the sections into which a long recording is divided so that shards can share it."""
+
+    record: Record
+    number: int
+    section: int = 0
+    num_sections: int = 1
+
+
+@contextmanager
+def open_catalog(
+    source: Path, max_seconds: float = 0.0, language: str | None = None, transcripts: bool = True
+) -> Iterator["Catalog"]:
+    with Spool() as spool:
+        yield Catalog(Path(source), spool, max_seconds, language, transcripts)
+
+
+class Catalog:
+    def __init__(self, source: Path, spool: Spool, max_seconds: float, language: str | None, transcripts: bool) -> None:
+        listing = open_source(source)
+        self.source, self.root, self.units = source, listing.root, listing.units
+        self._spool, self._language, self._transcripts = spool, language, transcripts
+        self._section_seconds = max(SECTION_SECONDS, 3 * max_seconds)
+        self._sizes = array("q")  # -1 for a missing file
+        languages: set[str | None] = set()
+        hashes = array("q")
+        digest = hashlib.sha256()
+        prefix, last_path, file_size = f"{self.root}/", None, -1
+        while batch := list(islice(listing.records, 256)):
+            for record in batch:
+                if record.path != last_path:
+                    last_path = record.path
+                    try:
+                        file_size = os.stat(last_path if last_path[0] == "/" else prefix + last_path).st_size  # noqa: PTH116
+                    except (OSError, ValueError):
+                        file_size = -1
+                self._sizes.append(record.span[1] if record.span and file_size >= 0 else file_size)
+                spool.append(record[:])
+                hashes.append(hash(record.id))
+                languages.add(record.language)
+            # Paths are left out, so that the data may move.
+            facts = [(record.path.rpartition("/")[2], record[1:7]) for record in batch]
+            digest.update(json.dumps([facts, self._sizes[-len(batch) :].tolist()]).encode())
+        if not len(self):
+            raise UserError(f"{source} holds no audio. Give a folder with audio files in it, or a manifest with rows.")
+        self.fingerprint = digest.hexdigest()[:16]
+        self.languages = sorted({name or language or "" for name in languages})
+        self._shared_ids: set[str] = set()
+        self._settle_ids(np.frombuffer(hashes, np.int64))
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def __getitem__(self, number: int) -> Record:
+        record = Record(*self._spool[number])
+        if record.id in self._shared_ids and not record.id_is_given:
+            times = "" if record.start is None else record.id[record.id.rindex("@") :]
+            record = record._replace(id=record.path + times)
+        text = record.text if self._transcripts else None
+        return record._replace(text=text, language=record.language or self._language)
+
+    def require_files(self, max_missing_share: float) -> None:
+        missing = np.flatnonzero(np.frombuffer(self._sizes, np.int64) < 0)
+        if len(missing) > max_missing_share * len(self):
+            raise UserError(
+                f"{len(missing)} of the {len(self)} files in {self.source} are missing, such as "
+                f"{self.root / self[missing[0]].path}. Correct the paths; relative ones start from {self.root}."
+            )
+
+    @cached_property
+    def seconds(self) -> float:
+        """Estimated from the headers of a few files, scaled by size when they are whole files."""
+        sizes = np.frombuffer(self._sizes, np.int64).clip(0)
+        probed, probed_bytes, faults, segments = [], 0, [], False
+        for number in _shuffled(len(self))[:PROBES]:
+            record = self[number]
+            try:
+                with open_decoder(record.audio(self.root)) as decoder:
+                    probed.append(max(0.0, min(record.end or math.inf, decoder.seconds) - (record.start or 0)))
+            except (BadAudio, OSError) as error:
+                faults.append(f"{self.root / record.path}: {error}")
+                continue
+            probed_bytes += int(sizes[number])
+            segments |= record.start is not None
+        if not probed:
+            raise UserError(f"None of the {len(faults)} files tried is usable, such as {faults[0]}. Check the source.")
+        return sum(probed) * (len(self) / len(probed) if segments else int(sizes.sum()) / probed_bytes)
+
+    @cached_property
+    def num_shards(self) -> int:
+        """Shards hold 2 minutes each of a 5-minute corpus, 14 minutes of 4 hours, and 3 hours of a large one."""
+        wanted = math.ceil(max(math.sqrt(self.seconds) / 7, self.seconds / MAX_SHARD_SECONDS))
+        return max(1, min(wanted, len(self._order)))
+
+    def entries(self, shard: int) -> list[Entry]:
+        places = self._order[shard :: self.num_shards]
+        numbers = np.searchsorted(self._first_sections, places, side="right") - 1
+        sections, counts = (
+            places - self._first_sections[numbers],
+            np.diff(self._first_sections[[numbers, numbers + 1]].T),
+        )
+        rows = np.column_stack([numbers, sections, counts]).tolist()
+        return [Entry(self[number], number, section, count) for number, section, count in rows]
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return _shuffled(int(self._first_sections[-1]))
+
+    @cached_property
+    def _first_sections(self) -> np.ndarray:
+        """(records + 1,) sections before each record."""
+        counts = np.ones(len(self), np.int64)
+        for number in np.flatnonzero(np.frombuffer(self._sizes, np.int64) > LARGE_FILE_BYTES):
+            path, _, text, _, _, start, _, _, span = self._spool[number]
+            if self.units or (text and self._transcripts) or start is not None or span:
+                continue
+            # A bad file is reported by the shard that gets it. Only libsndfile seeks both quickly and exactly.
+            with suppress(BadAudio), open_decoder(self.root / path) as decoder:
+                if isinstance(decoder, SndfileDecoder) and decoder.seconds <= MAX_RECORDING_HOURS * 3600:
+                    counts[number] = max(1, decoder.seconds // self._section_seconds)
+        return np.concatenate([[0], counts.cumsum()])
+
+    def _settle_ids(self, hashes: np.ndarray) -> None:
+        ordered = np.sort(hashes)
+        suspects = np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
+
+        def repeated_ids() -> list[str]:
+            return [id_ for id_, count in Counter(self[number].id for number in suspects).items() if count > 1]
+
+        self._shared_ids = set(repeated_ids())
+        if repeated := repeated_ids():
+            raise UserError(f"{self.source} lists {repeated[0]!r} more than once. Give each utterance one row and id.")
+
+
+def _shuffled(count: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(count)  # this generator's stream is the same in every NumPy release

@@ -1,0 +1,122 @@
+"""Turning one shard's records into its utterances."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from hubert_lightning.corpus.audio import TooShort, encode_flac, resampled_blocks
+from hubert_lightning.corpus.catalog import MAX_RECORDING_HOURS, Entry
+from hubert_lightning.corpus.decoders import BadAudio, Decoder, SndfileDecoder, open_decoder
+from hubert_lightning.corpus.pauses import cut_at_pauses, quietest_point
+from hubert_lightning.corpus.sources.record import Record
+from hubert_lightning.corpus.spool import Spool
+from hubert_lightning.corpus.writer import Sample, ShardWriter
+from hubert_lightning.frames import SAMPLE_RATE
+
+MAX_UTTERANCE_SECONDS = 600
+SEARCH_SECONDS = 5  # how far the border between two sections may move to reach a pause
+
+
+@dataclass(frozen=True)
+class Converter:
+    """All that a worker process needs."""
+
+    writer: ShardWriter
+    root: Path
+    languages: list[str]
+    max_seconds: float
+    has_units: bool
+
+    def write_shard(self, shard: int, entries: list[Entry]) -> None:
+        kept: list[int] = []
+        rejects, speakers = [], set()
+        transcribed = total_samples = 0
+        # Utterances wait on disk, so that a file that fails late leaves none, and a recording's pieces can be mixed.
+        with Spool() as spool:
+            for entry in entries:
+                record, first, entry_samples = entry.record, len(spool), 0
+                row = {"language": self.languages.index(record.language or "")}
+                if self.has_units:
+                    row["record"] = entry.number
+                known = {name: value for name in ("text", "speaker", "language") if (value := getattr(record, name))}
+                try:
+                    for id_, flac, num_samples in self._utterances(entry):
+                        fields = {"flac": flac, "json": json.dumps({"id": id_, **known}).encode()}
+                        spool.append((fields, {"num_samples": num_samples, **row}))
+                        entry_samples += num_samples
+                except BadAudio as error:
+                    reject = {"id": record.id, "path": record.path, "reason": str(error)}
+                    rejects.append({**reject, "number": entry.number, "too_short": isinstance(error, TooShort)})
+                    continue
+                kept.extend(range(first, len(spool)))
+                speakers.add(record.speaker)
+                transcribed += record.text is not None
+                total_samples += entry_samples
+            notes = {
+                "utterances": len(kept),
+                "num_samples": total_samples,
+                "transcribed": transcribed,
+                "speakers": sorted(filter(None, speakers)),
+                "rejects": rejects,
+            }
+            order = np.random.RandomState(shard).permutation(len(kept))
+            self.writer.write(shard, (Sample(*spool[kept[place]]) for place in order), notes)
+
+    def _utterances(self, entry: Entry) -> Iterator[tuple[str, bytes, int]]:
+        """The id, FLAC and sample count of each."""
+        record = entry.record
+        try:
+            source = record.audio(self.root)
+        except OSError as error:
+            raise BadAudio(f"unreadable ({error.strerror})") from None
+        whole = self.has_units or record.text is not None  # a transcript or a line of units cannot be cut
+        longest = MAX_UTTERANCE_SECONDS if whole else self.max_seconds
+        with open_decoder(source) as decoder:
+            start, end = record.start or 0.0, record.end
+            if entry.num_sections > 1:
+                start = _border(source, decoder.seconds, entry, entry.section) or 0.0
+                end = _border(source, decoder.seconds, entry, entry.section + 1)
+            if decoder.seconds > MAX_RECORDING_HOURS * 3600:
+                raise BadAudio(f"too long (over {MAX_RECORDING_HOURS} hours; split the file)")
+            if whole and min(end or decoder.seconds, decoder.seconds) - start > longest:
+                raise _too_long_to_keep_whole()
+            blocks = resampled_blocks(decoder, start, end)
+            if _is_stored_format(decoder, record) and decoder.seconds <= longest:
+                num_samples = sum(map(len, blocks))
+                yield record.id, source if isinstance(source, bytes) else source.read_bytes(), num_samples
+                return
+            pieces = cut_at_pauses(blocks, round(longest * SAMPLE_RATE))
+            first, second = next(pieces), next(pieces, None)
+            if second is None and entry.num_sections == 1:
+                yield record.id, encode_flac(first), len(first)
+                return
+            if whole:
+                raise _too_long_to_keep_whole()
+            for piece in chain([first], [] if second is None else [second], pieces):
+                yield f"{record.id}@{start:.2f}", encode_flac(piece), len(piece)
+                start += len(piece) / SAMPLE_RATE
+
+
+def _is_stored_format(decoder: Decoder, record: Record) -> bool:
+    if not isinstance(decoder, SndfileDecoder) or record.start is not None:
+        return False
+    return (decoder.file.format, decoder.rate, decoder.file.channels) == ("FLAC", SAMPLE_RATE, 1)
+
+
+def _border(source: Path | bytes, seconds: float, entry: Entry, section: int) -> float | None:
+    """Where a section starts. The shards on both sides of a border work it out alike."""
+    if section in (0, entry.num_sections):
+        return None
+    start = round(seconds * section / entry.num_sections) - SEARCH_SECONDS
+    with open_decoder(source) as decoder:
+        audio = np.concatenate(list(resampled_blocks(decoder, start, start + 2 * SEARCH_SECONDS)))
+    return start + quietest_point(audio) / SAMPLE_RATE
+
+
+def _too_long_to_keep_whole() -> BadAudio:
+    remedy = "list its segments in a manifest, or pass --transcripts false to have it cut"
+    return BadAudio(f"too long (over {MAX_UTTERANCE_SECONDS} s with one transcript or line of units; {remedy})")

@@ -1,0 +1,169 @@
+"""Opening audio files: libsndfile for the formats it reads exactly, and FFmpeg for MP3, AAC and video."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Protocol
+
+import numpy as np
+import soundfile
+
+BLOCK_VALUES = 1 << 19
+UNKNOWN_FRAMES = 1 << 62  # libsndfile's length for a FLAC that was written to a pipe
+PLACEHOLDER_BYTES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)  # a WAV's, likewise
+PREROLL_SECONDS = 0.5  # lossy decoders need the packets before a seek's target
+MISSING_SECONDS = 0.2  # codec delay and padding make a stated length inexact
+AAC_FRAME = 2048
+
+
+class BadAudio(Exception):
+    """The message says what is wrong, and reads well after the file's name and a colon."""
+
+
+class Decoder(Protocol):
+    rate: int
+    seconds: float
+    """From the header; 0 if it does not say."""
+
+    def blocks(self, first: int) -> Iterator[np.ndarray]:
+        """(samples,) float32 with the channels averaged, from sample `first` on."""
+
+
+class SndfileDecoder:
+    def __init__(self, file: soundfile.SoundFile, head: bytes) -> None:
+        self.file, self.rate, self.seconds = file, file.samplerate, file.frames / file.samplerate
+        # libsndfile reads a cut file as a shorter one, and says so only in its log.
+        sizes = re.search(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", file.extra_info)
+        stated, found = map(int, sizes.groups()) if sizes else (0, 0)
+        sphere = re.search(rb"sample_count -i (\d+)", head) if file.format == "NIST" else None
+        if (
+            (stated > found + 1 and not any(stated in sizes for sizes in PLACEHOLDER_BYTES))
+            or (sphere and int(sphere[1]) > file.frames * file.channels)
+            or re.search(r"does not match value from 'ds64'|lacks an end-of-stream", file.extra_info)
+        ):
+            raise BadAudio("truncated (the file ends before its audio does)")
+
+    def blocks(self, first: int) -> Iterator[np.ndarray]:
+        if first >= self.file.frames:
+            return
+        position = self.file.seek(first) if first and self.file.seekable() else 0
+        while position < self.file.frames:
+            count = min(BLOCK_VALUES // self.file.channels, 10 * self.rate, self.file.frames - position)
+            block = self.file.read(count, dtype="float32", always_2d=True)
+            if not len(block):
+                raise BadAudio("truncated (the file ends before its audio does)")
+            yield _downmix(block.T)[max(0, first - position) :]
+            position += len(block)
+
+
+class FFmpegDecoder:
+    def __init__(self, file: IO[bytes], stack: ExitStack) -> None:
+        import av
+
+        # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
+        options = {"protocol_whitelist": "none"}
+        self.container = stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="ignore"))
+        if not self.container.streams.audio or not self.container.streams.audio[0].codec_context:
+            raise BadAudio("unreadable (it has no audio track)")
+        self.stream = stream = self.container.streams.audio[0]
+        stream.codec_context.thread_count = 1
+        self.rate, self.tick = stream.rate, float(stream.time_base or 0)
+        self.seconds = stream.duration * self.tick if stream.duration else (self.container.duration or 0) / av.time_base
+        # Other containers' lengths are guessed from the bit rate. An MP3 has a start time if it has a LAME header.
+        name = self.container.format.name
+        self.mp4 = "mp4" in name
+        self.length_is_stated = (
+            self.mp4
+            or (name == "mp3" and bool(stream.start_time))
+            or ("matroska" in name and len(self.container.streams) == 1)
+        )
+
+    def blocks(self, first: int) -> Iterator[np.ndarray]:
+        import av
+
+        origin = self.stream.start_time or 0
+        target = first / self.rate - PREROLL_SECONDS
+        if target > 0:
+            self.container.seek(origin + int(target / self.tick), stream=self.stream)
+        position = None if target > 0 else 0
+        converter = av.AudioResampler(format="fltp", rate=self.rate)
+        queue = av.AudioFifo()
+
+        def take(count: int) -> np.ndarray:
+            frame = queue.read(count)
+            assert frame is not None
+            return _downmix(frame.to_ndarray())
+
+        for frame in self.container.decode(self.stream):
+            if position is None:
+                position = round(((frame.pts or 0) - origin) * self.tick * self.rate)
+                if frame.pts is None or position > first:
+                    raise BadAudio("unreadable (its format cannot be read from a start time; convert it to FLAC)")
+            frame.pts = None  # the queue insists on gapless times
+            for converted in converter.resample(frame):
+                queue.write(converted)
+            if queue.samples > 5 * self.rate + AAC_FRAME:
+                block = take(5 * self.rate)
+                yield block[max(0, first - position) :]
+                position += len(block)
+        position = position or 0
+        excess = position + queue.samples - round(self.seconds * self.rate)
+        if self.length_is_stated and excess < -MISSING_SECONDS * self.rate:
+            raise BadAudio(f"truncated ({-excess / self.rate:.1f} s of {self.seconds:.1f} s are missing)")
+        count = queue.samples - (excess if self.mp4 and 0 < excess < AAC_FRAME else 0)  # AAC pads its last frame
+        if count > 0:
+            yield take(count)[max(0, first - position) :]
+
+
+def _downmix(channels: np.ndarray) -> np.ndarray:
+    """(channels, samples) to (samples,). Adding rows is many times faster than a mean over interleaved channels."""
+    return channels[0] if len(channels) == 1 else sum(channels[1:], channels[0]) / len(channels)
+
+
+@contextmanager
+def open_decoder(source: Path | bytes) -> Iterator[Decoder]:
+    """Any fault in opening or decoding, inside the block too, is raised as BadAudio."""
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(source.open("rb")) if isinstance(source, Path) else io.BytesIO(source)
+            head = file.read(1024)
+            file.seek(0)
+            if not head:
+                raise BadAudio("empty")
+            sound = _open_sndfile(source, head)
+            if sound is not None:
+                yield SndfileDecoder(stack.enter_context(sound), head)
+                return
+            import av
+
+            try:
+                yield FFmpegDecoder(file, stack)
+            except av.FFmpegError as error:
+                raise BadAudio(f"unreadable ({error.strerror})") from None
+            except ValueError:
+                raise BadAudio("unreadable (its sample rate or channel count changes midway)") from None
+        except soundfile.LibsndfileError as error:
+            raise BadAudio(f"truncated or damaged ({error.error_string.rstrip('.')})") from None
+        except OSError as error:
+            raise BadAudio(f"unreadable ({error.strerror})") from None
+
+
+def _open_sndfile(source: Path | bytes, head: bytes) -> soundfile.SoundFile | None:
+    # Chosen by content. libsndfile would also take MP3, but stops at a guessed length when there is no LAME header.
+    if not head.startswith(
+        (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"fLaC", b"OggS", b"NIST", b".snd", b"dns.", b"caff")
+    ):
+        return None
+    try:
+        file = soundfile.SoundFile(os.fsencode(source) if isinstance(source, Path) else io.BytesIO(source))
+    except soundfile.LibsndfileError:
+        if head.startswith(b"RIFX"):  # FFmpeg would read it as little-endian noise
+            raise
+        return None
+    if file.frames >= UNKNOWN_FRAMES and file.format == "FLAC":
+        file.close()
+        return None
+    return file

@@ -1,0 +1,147 @@
+"""The prepare stage: whatever the user has, to a corpus."""
+
+import csv
+import io
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hubert_lightning.corpus.catalog import Catalog, open_catalog
+from hubert_lightning.corpus.convert import MAX_UTTERANCE_SECONDS, Converter
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.workers import run_jobs, usable_cores
+from hubert_lightning.corpus.writer import Part, ShardWriter
+from hubert_lightning.errors import UserError
+from hubert_lightning.files import atomic_write
+from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.progress import Progress
+
+log = logging.getLogger(__name__)
+
+REJECTS_FILE = "rejects.tsv"
+MAX_REJECT_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Survey:
+    utterances: int
+    """Files or manifest rows, before long ones are cut."""
+    seconds: float
+    """Estimated from a sample of the files' headers."""
+
+
+def survey(source: Path) -> Survey:
+    """Check a source and size it up, without decoding or writing anything."""
+    with open_catalog(source) as catalog:
+        catalog.require_files(MAX_REJECT_SHARE)
+        return Survey(len(catalog), catalog.seconds)
+
+
+def prepare(
+    source: Path,
+    corpus: Path,
+    workers: int | None = None,
+    language: str | None = None,
+    transcripts: bool = True,
+    max_seconds: float = 40.0,
+    max_reject_share: float = MAX_REJECT_SHARE,
+    part: Part | None = None,
+) -> Corpus | None:
+    """Turn audio files into a corpus of 16 kHz shards. Run it again to continue.
+
+    Args:
+        source: A folder of audio, a TSV, CSV or JSON Lines manifest, a fairseq manifest, a Kaldi data folder,
+            or WebDataset tars.
+        corpus: The folder to write.
+        workers: Processes to use. By default, one per core.
+        language: The language of the utterances for which the source names none.
+        transcripts: Whether to keep transcripts. Without them, long transcribed recordings can be cut.
+        max_seconds: Untranscribed recordings longer than this are cut at pauses.
+        max_reject_share: Fail if more than this share of the files cannot be used.
+        part: Write only this share of the shards, and leave the corpus unfinished.
+    """
+    if workers is not None and workers < 1:
+        raise UserError(f"workers is {workers}. Give 1 or more, or leave it out to use every core.")
+    if not 2 <= max_seconds <= MAX_UTTERANCE_SECONDS:
+        raise UserError(f"max_seconds is {max_seconds}. Give a number from 2 to {MAX_UTTERANCE_SECONDS}.")
+    if not 0 <= max_reject_share <= 1:
+        raise UserError(f"max_reject_share is {max_reject_share}. Give a number from 0 to 1.")
+    corpus = Path(corpus)
+    if corpus.is_file():
+        raise UserError(f"{corpus} is a file. Choose a new or empty folder for the corpus.")
+    with open_catalog(source, max_seconds, language, transcripts) as catalog:
+        finished = Corpus.exists(corpus)
+        if not finished:
+            catalog.require_files(max_reject_share)
+        settings = {
+            "source": {"records": len(catalog), "fingerprint": catalog.fingerprint},
+            "language": language,
+            "transcripts": transcripts,
+            "max_seconds": max_seconds,
+            "num_shards": len(Corpus(corpus).shards) if finished else catalog.num_shards,
+        }
+        writer = ShardWriter(corpus, Corpus.kind, settings)
+        if not writer.sealed:
+            _write_shards(catalog, writer, workers or usable_cores(), part)
+        if part is not None:
+            return None
+        if not writer.sealed:
+            writer.seal(catalog.num_shards, _summarize(catalog, writer, max_reject_share))
+        return Corpus(corpus)
+
+
+def _write_shards(catalog: Catalog, writer: ShardWriter, workers: int, part: Part | None) -> None:
+    converter = Converter(writer, catalog.root, catalog.languages, writer.settings["max_seconds"], bool(catalog.units))
+    missing = writer.missing(catalog.num_shards, part)
+    total = len(range(part.index, catalog.num_shards, part.count)) if part else catalog.num_shards
+    jobs = ((shard, catalog.entries(shard)) for shard in missing)
+    with Progress("Preparing", total, "shards", done=total - len(missing)) as progress:
+        run_jobs(converter.write_shard, jobs, min(workers, len(missing)), progress)
+
+
+def _summarize(catalog: Catalog, writer: ShardWriter, max_reject_share: float) -> dict[str, Any]:
+    totals: Counter[str] = Counter()
+    speakers: set[str] = set()
+    by_record: dict[int, dict[str, Any]] = {}  # a long recording may fail in several shards
+    for notes in writer.notes(catalog.num_shards):
+        totals.update({name: notes[name] for name in ("utterances", "num_samples", "transcribed")})
+        speakers.update(notes["speakers"])
+        by_record |= {reject["number"]: reject for reject in notes["rejects"]}
+    rejects = [by_record[number] for number in sorted(by_record)]
+    if rejects:
+        listed = writer.folder / REJECTS_FILE
+        _write_rejects(listed, rejects)
+        # A clip of under one frame holds no speech, so leaving it out loses nothing.
+        failures = [reject for reject in rejects if not reject["too_short"]]
+        example = (failures or rejects)[0]
+        report = (
+            f"{len(rejects)} of {len(catalog)} files cannot be used, such as {example['path']}: {example['reason']}. "
+            f"{listed} lists them"
+        )
+        if not totals["utterances"]:
+            raise UserError(f"{report}. Correct the source and prepare it into a new folder.")
+        if len(failures) > max_reject_share * len(catalog):
+            raise UserError(
+                f"{report}. Repair them and prepare into a new folder, "
+                f"or raise --max_reject_share from {max_reject_share} to go on without them."
+            )
+        log.warning("%s.", report)
+    return {
+        "utterances": totals["utterances"],
+        "seconds": totals["num_samples"] / SAMPLE_RATE,
+        "speakers": len(speakers),
+        "transcribed": totals["transcribed"],
+        "rejects": len(rejects),
+        "languages": catalog.languages,
+    }
+
+
+def _write_rejects(path: Path, rejects: list[dict[str, Any]]) -> None:
+    text = io.StringIO()
+    table = csv.DictWriter(text, ["id", "path", "reason"], extrasaction="ignore", delimiter="\t", lineterminator="\n")
+    table.writeheader()
+    table.writerows(rejects)
+    with atomic_write(path) as file:
+        file.write(text.getvalue().encode(errors="backslashreplace"))  # file names need not be valid UTF-8

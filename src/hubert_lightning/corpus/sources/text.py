@@ -1,0 +1,64 @@
+"""Reading the lines, tables and times in users' text files."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from hubert_lightning.errors import UserError
+
+MAX_LINE_CHARACTERS = 1_000_000
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Every line with its number, and without its ending."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            number = 0
+            while line := file.readline(MAX_LINE_CHARACTERS + 1):
+                number += 1
+                line = line.removesuffix("\n")
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise line_error(path, number, f"is over {MAX_LINE_CHARACTERS:,} characters. Give a row per line.")
+                if "\0" in line:
+                    raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+                yield number, line
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_keyed_lines(path: Path) -> dict[str, str]:
+    """Lines of a key, white space and a value, as Kaldi and LibriSpeech write them."""
+    values: dict[str, str] = {}
+    for number, line in read_lines(path):
+        if words := line.strip().split(maxsplit=1):
+            if words[0] in values:
+                raise line_error(path, number, f"repeats the id {words[0]}. Keep one line for it.")
+            values[words[0]] = words[1] if len(words) > 1 else ""
+    return values
+
+
+def parse_times(start: str | None, end: str | None) -> tuple[float, float | None]:
+    """Raises a ValueError whose message completes "line N ..."."""
+    first, last = parse_seconds(start) if start else 0.0, parse_seconds(end) if end else None
+    if last is not None and last <= first:
+        raise ValueError(f"ends at {end}, which is not after its start at {first:g}. Correct the times.")
+    return first, last
+
+
+def parse_seconds(value: str) -> float:
+    if "," in value and re.fullmatch(r"[1-9]\d{0,2},\d{3}", value):
+        raise ValueError(f"has the time {value}, whose comma may mark decimals or thousands. Use a decimal point.")
+    try:
+        seconds = float(value.replace(",", "."))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < 1e9:
+        raise ValueError(f"has the time {value[:40]!r}. Give a number of seconds, such as 12.5.")
+    return seconds
+
+
+def line_error(path: Path, number: int, fault: str) -> UserError:
+    return UserError(f"{path} line {number} {fault}")

@@ -1,0 +1,59 @@
+"""Running jobs in worker processes that never outlive their parent."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
+from itertools import islice
+from multiprocessing.connection import Connection
+from typing import Any
+
+from hubert_lightning.errors import UserError
+from hubert_lightning.progress import Progress
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_jobs(function: Callable[..., None], jobs: Iterable[tuple[Any, ...]], workers: int, progress: Progress) -> None:
+    """Call `function(*job)` for each job, drawing only a few jobs ahead."""
+    jobs = iter(jobs)
+    if workers <= 1:
+        for job in jobs:
+            function(*job)
+            progress.advance()
+        return
+    context = multiprocessing.get_context("spawn")  # a fork of a process that has used OpenMP can hang
+    lifeline, parent_end = context.Pipe(duplex=False)
+    with lifeline, parent_end, ProcessPoolExecutor(workers, context, _follow_parent, (lifeline,)) as pool:
+        running: set[Future[None]] = set()
+        try:
+            while running := running | {
+                pool.submit(function, *job) for job in islice(jobs, 2 * workers - len(running))
+            }:
+                finished, running = wait(running, return_when=FIRST_COMPLETED)
+                for future in finished:
+                    future.result()
+                    progress.advance()
+        except BrokenExecutor:
+            raise UserError(
+                "A worker process died. If memory ran out, run again with fewer --workers; "
+                'in a script, call this under `if __name__ == "__main__":`.'
+            ) from None
+        except BaseException:
+            parent_end.close()
+            raise
+
+
+def _follow_parent(lifeline: Connection) -> None:
+    """The pipe closes when the parent gives up or is killed."""
+
+    def exit_when_closed() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_when_closed, daemon=True).start()
