@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, ProcessPoolExecutor, wait
+from contextlib import contextmanager
 from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any
@@ -26,18 +27,23 @@ def run_jobs(function: Callable[..., None], jobs: Iterable[tuple[Any, ...]], wor
             function(*job)
             progress.advance()
         return
+    with worker_pool(workers) as pool:
+        running = {pool.submit(function, *job) for job in islice(jobs, 2 * workers)}
+        while running:
+            finished, running = wait(running, return_when=FIRST_COMPLETED)
+            for future in finished:
+                future.result()
+                progress.advance()
+            running |= {pool.submit(function, *job) for job in islice(jobs, len(finished))}
+
+
+@contextmanager
+def worker_pool(workers: int) -> Iterator[ProcessPoolExecutor]:
     context = multiprocessing.get_context("spawn")  # a fork of a process that has used OpenMP can hang
     lifeline, parent_end = context.Pipe(duplex=False)
     with lifeline, parent_end, ProcessPoolExecutor(workers, context, _follow_parent, (lifeline,)) as pool:
-        running: set[Future[None]] = set()
         try:
-            while running := running | {
-                pool.submit(function, *job) for job in islice(jobs, 2 * workers - len(running))
-            }:
-                finished, running = wait(running, return_when=FIRST_COMPLETED)
-                for future in finished:
-                    future.result()
-                    progress.advance()
+            yield pool
         except BrokenExecutor:
             raise UserError(
                 "A worker process died. If memory ran out, run again with fewer --workers; "
