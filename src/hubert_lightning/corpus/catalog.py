@@ -17,7 +17,7 @@ import numpy as np
 
 from hubert_lightning.corpus.decoders import BadAudio, SndfileDecoder, open_decoder
 from hubert_lightning.corpus.sources import open_source
-from hubert_lightning.corpus.sources.record import Record
+from hubert_lightning.corpus.sources.record import Record, stem
 from hubert_lightning.corpus.spool import Spool
 from hubert_lightning.errors import UserError
 
@@ -85,8 +85,9 @@ class Catalog:
     def __getitem__(self, number: int) -> Record:
         record = Record(*self._spool[number])
         if record.id in self._shared_ids and not record.id_is_given:
-            times = "" if record.start is None else record.id[record.id.rindex("@") :]
-            record = record._replace(id=record.path + times)
+            # The id is a key in an archive, or a file's name followed by any times.
+            rest = f"/{record.id}" if record.span else record.id.removeprefix(stem(record.path))
+            record = record._replace(id=record.path + rest)
         text = record.text if self._transcripts else None
         return record._replace(text=text, language=record.language or self._language)
 
@@ -141,7 +142,7 @@ class Catalog:
     def _first_sections(self) -> np.ndarray:
         """(records + 1,) sections before each record."""
         counts = np.ones(len(self), np.int64)
-        for number in np.flatnonzero(np.frombuffer(self._sizes, np.int64) > LARGE_FILE_BYTES):
+        for number in np.flatnonzero(np.frombuffer(self._sizes, np.int64) > LARGE_FILE_BYTES).tolist():
             path, _, text, _, _, start, _, _, span = self._spool[number]
             if self.units or (text and self._transcripts) or start is not None or span:
                 continue
@@ -156,7 +157,9 @@ class Catalog:
         suspects = np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
 
         def repeated_ids() -> list[str]:
-            return [id_ for id_, count in Counter(self[number].id for number in suspects).items() if count > 1]
+            return [
+                id_ for id_, count in Counter(self[number].id for number in map(int, suspects)).items() if count > 1
+            ]
 
         self._shared_ids = set(repeated_ids())
         if repeated := repeated_ids():

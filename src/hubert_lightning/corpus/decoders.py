@@ -149,6 +149,8 @@ def open_decoder(source: Path | bytes) -> Iterator[Decoder]:
             raise BadAudio(f"truncated or damaged ({error.error_string.rstrip('.')})") from None
         except OSError as error:
             raise BadAudio(f"unreadable ({error.strerror})") from None
+        except UnicodeEncodeError:
+            raise BadAudio("unreadable (this locale cannot spell its name; use a UTF-8 locale)") from None
 
 
 def _open_sndfile(source: Path | bytes, head: bytes) -> soundfile.SoundFile | None:

@@ -11,6 +11,7 @@ from typing import Any
 from hubert_lightning.corpus.catalog import Catalog, open_catalog
 from hubert_lightning.corpus.convert import MAX_UTTERANCE_SECONDS, Converter
 from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.imported_units import import_units
 from hubert_lightning.corpus.workers import run_jobs, usable_cores
 from hubert_lightning.corpus.writer import Part, ShardWriter
 from hubert_lightning.errors import UserError
@@ -21,6 +22,7 @@ from hubert_lightning.progress import Progress
 log = logging.getLogger(__name__)
 
 REJECTS_FILE = "rejects.tsv"
+LABELS_FOLDER = "labels"
 MAX_REJECT_SHARE = 0.05
 
 
@@ -54,7 +56,7 @@ def prepare(
     Args:
         source: A folder of audio, a TSV, CSV or JSON Lines manifest, a fairseq manifest, a Kaldi data folder,
             or WebDataset tars.
-        corpus: The folder to write.
+        corpus: The folder to write. Units that come with a fairseq manifest go to `labels` inside it.
         workers: Processes to use. By default, one per core.
         language: The language of the utterances for which the source names none.
         transcripts: Whether to keep transcripts. Without them, long transcribed recordings can be cut.
@@ -77,6 +79,7 @@ def prepare(
             catalog.require_files(max_reject_share)
         settings = {
             "source": {"records": len(catalog), "fingerprint": catalog.fingerprint},
+            "imports_units": catalog.units is not None,
             "language": language,
             "transcripts": transcripts,
             "max_seconds": max_seconds,
@@ -89,7 +92,10 @@ def prepare(
             return None
         if not writer.sealed:
             writer.seal(catalog.num_shards, _summarize(catalog, writer, max_reject_share))
-        return Corpus(corpus)
+        prepared = Corpus(corpus)
+        if catalog.units:
+            import_units(catalog.units, prepared, corpus / LABELS_FOLDER)
+        return prepared
 
 
 def _write_shards(catalog: Catalog, writer: ShardWriter, workers: int, part: Part | None) -> None:

@@ -21,7 +21,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise line_error(path, number, f"is over {MAX_LINE_CHARACTERS:,} characters. Give a row per line.")
                 if "\0" in line:
-                    raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+                    raise line_error(path, number, "holds a NUL character. Save the file as plain UTF-8 text.")
                 yield number, line
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
