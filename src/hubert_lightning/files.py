@@ -1,9 +1,12 @@
 """Files that appear whole or not at all, and the settings and fingerprints that say what they hold."""
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,22 +54,22 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested settings by dotted name. List items count from 1."""
-    if isinstance(settings, list | tuple):
-        settings = dict(enumerate(settings, 1))
-    if not isinstance(settings, Mapping):
-        return {prefix.removesuffix("."): settings}
-    return {name: leaf for key, value in settings.items() for name, leaf in flatten(value, f"{prefix}{key}.").items()}
-
-
 def require_same_settings(place: object, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse to continue work that was begun with other settings, and name them."""
-    old, new = flatten(stored), flatten(wanted)
-    changed = [name for name in old | new if old.get(name) != new.get(name)]
-    if changed:
-        changes = ", ".join(f"{name}={old.get(name)} (now {new.get(name)})" for name in changed[:5])
-        raise UserError(f"{place} was made with {changes}. Restore that, or choose another output path.")
+    if changes := list(_changes(stored, wanted, "")):
+        raise UserError(f"{place} was made with {', '.join(changes[:4])}. Restore that, or choose another output path.")
+
+
+def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
+    """Only stored names count, so that a release may add a setting."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for key in old:
+            yield from _changes(old[key], new.get(key), f"{name}.{key}")
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for old_item, new_item in zip(old, new, strict=True):
+            yield from _changes(old_item, new_item, name)
+    elif old != new:
+        yield f"{name[1:]}={str(old)[:60]} (now {str(new)[:60]})"
 
 
 def require_format(place: object, header: Mapping[str, Any], kind: str, version: int) -> None:
@@ -75,3 +78,32 @@ def require_format(place: object, header: Mapping[str, Any], kind: str, version:
         raise UserError(f"{place} is not a hubert-lightning {kind}.")
     if header["version"] > version:
         raise UserError(f"{place} has {kind} format {header['version']}, newer than {version}: upgrade hubert-lightning.")
+
+
+@contextmanager
+def sole_writer(folder: Path, patience_seconds: float = 10.0) -> Iterator[None]:
+    """Hold the folder against other processes. The kernel drops the lock when its holder dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + patience_seconds
+    with (folder / ".lock").open("w") as lock:
+        while True:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except (BlockingIOError, PermissionError):
+                if time.monotonic() > deadline:
+                    raise UserError(f"Another process is working in {folder}. Wait for it, or stop it.") from None
+                time.sleep(0.1)
+            except OSError:  # some cluster file systems have no locks
+                break
+        yield
+
+
+def has_writer(folder: Path) -> bool:
+    """Whether another process holds `sole_writer`."""
+    try:
+        with (folder / ".lock").open() as lock:
+            fcntl.lockf(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in (errno.EAGAIN, errno.EACCES)
+    return False

@@ -25,6 +25,7 @@ class Progress:
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit, self.done = title, total, unit, done
+        self.note = ""
         self._done_at_start = done
         self._started = self._reported = time.monotonic()
         console = Console(stderr=True)
@@ -52,10 +53,10 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def advance(self, amount: int = 1, note: str = "") -> None:
+    def advance(self, amount: int = 1) -> None:
         self.done += amount
         now = time.monotonic()
-        self._bar.update(self._task, completed=self.done, note=note)
+        self._bar.update(self._task, completed=self.done, note=self.note)
         if now - self._drawn > 0.2:
             self._drawn = now
             self._bar.refresh()
@@ -65,7 +66,7 @@ class Progress:
         seconds_left = round((now - self._started) / (self.done - self._done_at_start) * (self.total - self.done))
         if self._bar.disable:
             left = timedelta(seconds=seconds_left)
-            log.info("%s: %d/%d %s, %s left %s", self.title, self.done, self.total, self.unit, left, note)
+            log.info("%s: %d/%d %s, %s left %s", self.title, self.done, self.total, self.unit, left, self.note)
         if self.status_file:
             state = {"done": self.done, "total": self.total, "unit": self.unit, "seconds_left": seconds_left}
             write_json(self.status_file, state)

@@ -1,1 +1,75 @@
-"""The `hubert` command."""
+"""The `hubert` command. Only the module of the chosen command is imported, so that help is instant."""
+
+import logging
+import os
+import signal
+import sys
+
+from hubert_lightning.errors import UserError
+from hubert_lightning.signals import record_signals
+
+# A command is a typed function, given as module:name, and the number of its arguments that are positional.
+COMMANDS = {
+    "demo": ("pipeline.demo:demo", 0, "Run the whole loop on synthetic speech."),
+    "run": ("pipeline.run:run", 1, "Run a recipe here, or submit it to SLURM."),
+    "status": ("pipeline.status:status", 1, "Show how far a run has come."),
+    "cancel": ("pipeline.submit:cancel", 1, "Cancel a run's SLURM jobs."),
+    "prepare": ("corpus.prepare:prepare", 2, "Turn audio files into a corpus of shards."),
+    "cluster": ("units.cluster:cluster", 2, "Fit a codebook to a corpus's features."),
+    "label": ("units.label:label", 3, "Give every frame of a corpus its unit."),
+    "evaluate": ("results.quality:evaluate", 1, "Score labels against phone times."),
+    "sweep": ("results.layers:sweep", 2, "Score every layer of a model against phone times."),
+    "info": ("pipeline.info:info", 1, "Describe a corpus, labels, a codebook or a model."),
+    "doctor": ("pipeline.doctor:doctor", 0, "Check FAISS, communication and training on this hardware."),
+    "dashboard": ("training.dashboard:dashboard", 0, "Save the dashboard to a wandb project."),
+    "stage": ("pipeline.execute:stage", 2, "Run one stage of a run. SLURM jobs call this."),
+}
+LIGHTNING_COMMANDS = {
+    "fit": "Train a model (LightningCLI).",
+    "validate": "Score a checkpoint on the validation corpus (LightningCLI).",
+    "test": "Score a checkpoint on the test corpus (LightningCLI).",
+    "predict": "Print a checkpoint's predictions for the test corpus (LightningCLI).",
+}
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        summaries = {name: summary for name, (_, _, summary) in COMMANDS.items()} | LIGHTNING_COMMANDS
+        print("usage: hubert COMMAND [--help] ...\n", *(f"  {n:<12}{text}" for n, text in summaries.items()), sep="\n")
+        return
+    if name in ("fit", "stage"):
+        record_signals([signal.SIGUSR1])  # SLURM's warning may come while torch is still loading
+    _log_to_standard_error()
+    try:
+        _dispatch(name, arguments)
+    except BrokenPipeError:  # as with `| head`
+        os._exit(128 + signal.SIGPIPE)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to continue.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+
+
+def _dispatch(name: str, arguments: list[str]) -> None:
+    if name in LIGHTNING_COMMANDS:
+        from hubert_lightning.tasks.lightning_cli import run_lightning
+
+        run_lightning(name, arguments)
+    elif name in COMMANDS:
+        from hubert_lightning.cli.command import call
+
+        target, positionals, _ = COMMANDS[name]
+        call(name, target, positionals, arguments)
+    else:
+        raise UserError(f"There is no command {name}. `hubert --help` lists them.")
+
+
+def _log_to_standard_error() -> None:
+    logger = logging.getLogger("hubert_lightning")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+    logger.propagate = False
+    rank = next((os.environ[name] for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID") if name in os.environ), "0")
+    logger.setLevel(logging.INFO if rank == "0" else logging.WARNING)

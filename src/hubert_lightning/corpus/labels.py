@@ -10,7 +10,6 @@ import numpy as np
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.shards import ShardSet
 from hubert_lightning.corpus.writer import Sample
-from hubert_lightning.errors import UserError
 
 MAX_UNITS = 1 << 16
 
@@ -51,12 +50,8 @@ class LabelSet(ShardSet):
     def frame_rate(self) -> int:
         return self.header["frame_rate"]
 
-    def require_corpus(self, corpus: Corpus) -> None:
-        if self.header["settings"]["corpus"] != corpus.fingerprint:
-            raise UserError(
-                f"The labels {self.location} were made for another corpus than {corpus.location}. "
-                "Run `hubert label` on this one."
-            )
+    def belongs_to(self, corpus: Corpus) -> bool:
+        return self.header["settings"]["corpus"] == corpus.fingerprint
 
     def read(self, numbers: range | np.ndarray) -> Iterator[UnitSequence]:
         for sample in self.samples(numbers):

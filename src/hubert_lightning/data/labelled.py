@@ -1,0 +1,77 @@
+"""Audio joined with its labels, cropped, masked and packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.labels import LabelSet, unit_usage
+from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.masks import span_mask
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import HOP, count_samples
+from hubert_lightning.models.pack import Pack
+
+MIN_ENTROPY_BITS = 0.1
+
+
+@dataclass(frozen=True)
+class LabelledCorpus:
+    corpus: Corpus
+    labels: list[LabelSet]
+
+    def read(
+        self, numbers: np.ndarray, frames: np.ndarray, mask_probability: float, mask_span: int, rng: np.random.Generator
+    ) -> Batch:
+        """Crop each utterance to its entry of `frames`, on a frame boundary so that every label keeps its frame."""
+        whole, crops, targets, masks, ids = [], [], [], [], []
+        label_readers = [labels.read(numbers) for labels in self.labels]
+        for length, utterance, *sequences in zip(frames.tolist(), self.corpus.read(numbers), *label_readers, strict=True):
+            units = np.stack([sequence.units for sequence in sequences])
+            first = int(rng.integers(units.shape[1] - length + 1))
+            audio = torch.from_numpy(utterance.audio)
+            whole.append(audio)
+            crops.append(audio if length == units.shape[1] else audio[first * HOP :][: count_samples(length)])
+            targets.append(units[:, first : first + length])
+            masks.append(span_mask(length, mask_probability, mask_span, rng))
+            ids.append(utterance.metadata["id"])
+        pack = Pack.of(crops, np.concatenate(masks), uncropped=whole)
+        return Batch(pack, torch.from_numpy(np.concatenate(targets, 1)), ids, seed=int(rng.integers(1 << 62)))
+
+
+def join_labels(corpora: Sequence[Corpus], locations: Sequence[str], setting: str) -> list[LabelledCorpus]:
+    """Give each corpus the label sets that were made for it, in the order named."""
+    label_sets = [LabelSet(location) for location in locations]
+    for labels in label_sets:
+        if not any(labels.belongs_to(corpus) for corpus in corpora):
+            raise UserError(
+                f"The labels {labels.location} were made for another corpus than "
+                f"{', '.join(corpus.location for corpus in corpora)}. Run `hubert label` on this one."
+            )
+    joined = [LabelledCorpus(corpus, [labels for labels in label_sets if labels.belongs_to(corpus)]) for corpus in corpora]
+    for each in joined:
+        if not each.labels:
+            raise UserError(f"{each.corpus.location} has no labels. Make them with `hubert label`, and set {setting}.")
+    return joined
+
+
+def require_same_codebooks(corpora: Sequence[LabelledCorpus]) -> None:
+    for each in corpora[1:]:
+        if [labels.codebook for labels in each.labels] != [labels.codebook for labels in corpora[0].labels]:
+            first, other = (", ".join(labels.location for labels in side.labels) for side in (corpora[0], each))
+            raise UserError(
+                f"The labels {first} and {other} come from different codebooks, so their ids mean different things. "
+                "Label every corpus with the same codebooks, and name them in the same order."
+            )
+
+
+def require_information(corpora: Sequence[LabelledCorpus]) -> None:
+    for label_sets in zip(*(each.labels for each in corpora), strict=True):
+        entropy = unit_usage(np.sum([labels.counts for labels in label_sets], 0))["entropy_bits"]
+        if entropy < MIN_ENTROPY_BITS:
+            raise UserError(
+                f"The labels {label_sets[0].location} have a unit entropy of {entropy:.3f} bits: nearly every frame "
+                "has the same unit, so there is nothing to learn. Check the audio, and cluster again."
+            )

@@ -1,0 +1,182 @@
+"""The DataModule that every task shares: which rank reads which pack."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.mixture import Sampling, mix
+from hubert_lightning.corpus.shards import ShardSet
+from hubert_lightning.corpus.storage import is_url
+from hubert_lightning.corpus.workers import usable_cores
+from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.loaders import Endless, PackLoader, accumulation, equal_share
+from hubert_lightning.data.schedule import Mixture, Stream, packs_in_order
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
+
+log = logging.getLogger(__name__)
+
+Locations = str | list[str] | None
+MAX_WORKERS = 6
+CROPS, ORDER, EVALUATION = range(3)  # keep the random streams apart
+
+
+def listed(locations: Locations) -> list[str]:
+    return [locations] if isinstance(locations, str) else list(locations or ())
+
+
+def packs_per_update(batch_seconds: float, pack_seconds: float) -> int:
+    if pack_seconds * FRAME_RATE < 1 or batch_seconds <= 0:
+        raise UserError("data.batch_seconds and data.pack_seconds must be above 0.")
+    packs = max(1, round(batch_seconds / pack_seconds))
+    if abs(packs * pack_seconds - batch_seconds) > 1e-6:
+        raise UserError(
+            f"data.batch_seconds ({batch_seconds:g}) must be a multiple of data.pack_seconds ({pack_seconds:g}). "
+            f"Set batch_seconds={packs * pack_seconds:g}, or change pack_seconds."
+        )
+    return packs
+
+
+class PackedData(LightningDataModule, ABC):
+    def __init__(
+        self,
+        train: Locations = None,
+        valid: Locations = None,
+        test: Locations = None,
+        batch_seconds: float = 2800.0,
+        pack_seconds: float = 87.5,
+        sampling: Sampling = Sampling(),
+        seed: int = 0,
+        workers: int | None = None,
+    ) -> None:
+        """Packs of audio from prepared corpora.
+
+        Args:
+            train: A prepared corpus, as a folder or a URL, or several.
+            valid: The corpus to validate on.
+            test: The corpus for `hubert test` and `hubert predict`.
+            batch_seconds: Audio per update, over all devices. A multiple of pack_seconds.
+            pack_seconds: Audio that a device takes at once. It decides the memory needed.
+            sampling: How to balance several training corpora or languages.
+            seed: Decides the order, crops, masks and dropout.
+            workers: Loader processes per device. By default none when training on a CPU from local files.
+        """
+        super().__init__()
+        self.packs_per_update = packs_per_update(batch_seconds, pack_seconds)
+        self.pack_seconds, self.pack_frames = pack_seconds, round(pack_seconds * FRAME_RATE)
+        self.sampling, self.seed, self.workers = sampling, seed, workers
+        splits = {"train": train, "valid": valid, "test": test}
+        self.corpora = {split: [Corpus(place) for place in listed(places)] for split, places in splits.items()}
+        self.min_seconds = 0.0
+        self.max_frames = self.pack_frames
+
+    @abstractmethod
+    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
+        """The batch made of some utterances of one corpus."""
+
+    @property
+    def batch_settings(self) -> dict[str, Any]:
+        """How batches are made from any corpus."""
+        batch_seconds = self.packs_per_update * self.pack_seconds
+        return {"batch_seconds": batch_seconds, "pack_seconds": self.pack_seconds, "seed": self.seed}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the training batches."""
+        corpora = [corpus.fingerprint for corpus in self.corpora["train"]]
+        return self.batch_settings | {"train": corpora, "sampling": asdict(self.sampling)}
+
+    @property
+    def shard_sets(self) -> Sequence[ShardSet]:
+        return [corpus for corpora in self.corpora.values() for corpus in corpora]
+
+    def accumulation(self, world_size: int) -> int:
+        return accumulation(self.packs_per_update, world_size, self.pack_seconds)
+
+    def check_shards(self) -> None:
+        for shards in self.shard_sets:
+            shards.check()
+
+    def training_packs(self) -> Callable[[int], Batch]:
+        """The function from a pack's number to its batch."""
+        corpora = self._required("train")
+        groups = mix(corpora, self.sampling, round(self.min_seconds * SAMPLE_RATE))
+        if left_out := sum(map(len, corpora)) - sum(len(group.numbers) for group in groups):
+            log.info("%d training utterances are shorter than %g s and are left out", left_out, self.min_seconds)
+        streams = [
+            Stream(group.numbers, self.frames(corpora[group.corpus], group.numbers), self.pack_frames, (self.seed, ORDER, i))
+            for i, group in enumerate(groups)
+        ]
+        mixture = Mixture([group.share for group in groups])
+        return partial(self._training_pack, mixture, streams, [group.corpus for group in groups])
+
+    def frames(self, corpus: Corpus, numbers: np.ndarray | slice) -> np.ndarray:
+        """The room that each utterance takes in a pack."""
+        return np.minimum(count_frames(corpus.num_samples[numbers]), self.max_frames)
+
+    def train_dataloader(self) -> DataLoader:
+        assert self.trainer is not None
+        first = self.trainer.global_step * self.packs_per_update + self.trainer.global_rank
+        return self._loader(self.training_packs(), Endless(first, self.trainer.world_size))
+
+    def val_dataloader(self) -> DataLoader:
+        return self._evaluation_loader("valid")
+
+    def test_dataloader(self) -> DataLoader:
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        assert self.trainer is not None
+        packs = self._evaluation_packs("test")
+        share = equal_share(len(packs), self.trainer.global_rank, self.trainer.world_size)
+        return self._loader(partial(self._whole_utterances, packs), share)
+
+    def _training_pack(self, mixture: Mixture, streams: list[Stream], corpora: list[int], number: int) -> Batch:
+        stream, position = mixture.locate(number)
+        rng = np.random.default_rng([self.seed, CROPS, number])
+        return self.read("train", corpora[stream], streams[stream].pack(position), rng)
+
+    def _evaluation_packs(self, split: str) -> list[tuple[int, range]]:
+        return [
+            (number, utterances)
+            for number, corpus in enumerate(self._required(split))
+            for utterances in packs_in_order(self.frames(corpus, slice(None)), self.pack_frames)
+        ]
+
+    def _evaluation_loader(self, split: str) -> DataLoader:
+        assert self.trainer is not None
+        packs = self._evaluation_packs(split)
+        share = equal_share(len(packs), self.trainer.global_rank, self.trainer.world_size)
+        return self._loader(partial(self._evaluation_pack, split, packs), share)
+
+    def _evaluation_pack(self, split: str, packs: list[tuple[int, range]], number: int) -> Batch:
+        corpus, utterances = packs[number % len(packs)]
+        batch = self.read(split, corpus, np.array(utterances), np.random.default_rng([self.seed, EVALUATION, number]))
+        return replace(batch, is_filler=number >= len(packs))
+
+    def _whole_utterances(self, packs: list[tuple[int, range]], number: int) -> dict[str, Any]:
+        corpus, utterances = packs[number] if number < len(packs) else (0, range(0))
+        read = list(self.corpora["test"][corpus].read(utterances))
+        return {"ids": [each.metadata["id"] for each in read], "audio": [each.audio for each in read]}
+
+    def _required(self, split: str) -> list[Corpus]:
+        if not self.corpora[split]:
+            raise UserError(f"This command needs a prepared corpus in data.{split}.")
+        return self.corpora[split]
+
+    def _loader(self, read: Callable[[int], Any], numbers: Iterable[int]) -> DataLoader:
+        assert self.trainer is not None
+        device, workers = self.trainer.strategy.root_device, self.workers
+        if workers is None and device.type == "cpu":  # the step keeps every core busy; only a network wait can overlap
+            workers = 2 * any(is_url(shards.location) for shards in self.shard_sets)
+        elif workers is None:
+            workers = min(MAX_WORKERS, max(2, usable_cores() // self.trainer.num_devices - 1))
+        return PackLoader(read, numbers, workers, device)

@@ -1,0 +1,51 @@
+"""Our checkpoints: Lightning's format, with plain types only and a section that describes the model."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hubert_lightning.errors import UserError
+from hubert_lightning.files import read_json, require_format
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.encoder import Encoder
+
+SECTION = "hubert"
+FORMAT_VERSION = 1
+MODEL_FILE = "model.ckpt"
+RUN_FILE = "run.json"
+ENCODER_PREFIX = "network.encoder."
+
+
+def find_checkpoint(path: Path) -> Path | None:
+    """The file itself, a training folder's final model, or the model of a run's last training stage."""
+    if path.is_file():
+        return path
+    if (path / RUN_FILE).is_file():
+        path = path / read_json(path / RUN_FILE)["model"]
+        if not path.is_file():
+            raise UserError(f"{path} has not been written yet. Finish the run, or name one of its checkpoints.")
+        return path
+    return path / MODEL_FILE if (path / MODEL_FILE).is_file() else None
+
+
+def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
+    """Mapped, only the tensors that are used get read."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds pickled objects that could run code, so it was not loaded.") from None
+    except (RuntimeError, EOFError):
+        raise UserError(f"{path} is not a checkpoint, or is damaged.") from None
+    require_format(path, checkpoint.get(SECTION, {}) if isinstance(checkpoint, dict) else {}, "model", FORMAT_VERSION)
+    return checkpoint
+
+
+def encoder_of(checkpoint: dict[str, Any]) -> Encoder:
+    weights = {
+        name.removeprefix(ENCODER_PREFIX): tensor.clone()  # a mapped file may be pruned or replaced while in use
+        for name, tensor in checkpoint["state_dict"].items()
+        if name.startswith(ENCODER_PREFIX)
+    }
+    return Encoder.from_weights(EncoderConfig(**checkpoint[SECTION]["encoder"]), weights)

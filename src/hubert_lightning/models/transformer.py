@@ -1,0 +1,42 @@
+"""One transformer layer on packed frames."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hubert_lightning.models.attention import attend
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.dropout import dropout
+from hubert_lightning.models.pack import Frames
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.qkv = nn.Linear(config.width, 3 * config.width)
+        self.attention_out = nn.Linear(config.width, config.width)
+        self.attention_norm = nn.LayerNorm(config.width)
+        self.ffn_in = nn.Linear(config.width, config.ffn_width)
+        self.ffn_out = nn.Linear(config.ffn_width, config.width)
+        self.ffn_norm = nn.LayerNorm(config.width)
+        for linear in (self.qkv, self.attention_out, self.ffn_in, self.ffn_out):
+            nn.init.normal_(linear.weight, std=0.02)
+            nn.init.zeros_(linear.bias)
+
+    def forward(self, x: Tensor, frames: Frames, wanted: Frames | None = None) -> Tensor:
+        """(frames, width) to the same, or to the `wanted` frames alone."""
+        config = self.config
+        source = self.attention_norm(x) if config.norm_first else x
+        q, k, v = self.qkv(source).unflatten(1, (3, config.heads, -1)).unbind(1)
+        if wanted is not None:
+            x, q = x.index_select(0, wanted.index), q.index_select(0, wanted.index)
+        attended = attend(q, k, v, wanted or frames, frames, config.attention_dropout if self.training else 0.0)
+        x = x + dropout(self.attention_out(attended.flatten(1)), config.dropout, self.training)
+        if config.norm_first:
+            return x + self._feed_forward(self.ffn_norm(x))
+        x = self.attention_norm(x)
+        return self.ffn_norm(x + self._feed_forward(x))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        hidden = dropout(functional.gelu(self.ffn_in(x)), self.config.ffn_dropout, self.training)
+        return dropout(self.ffn_out(hidden), self.config.dropout, self.training)

@@ -1,0 +1,77 @@
+"""Scoring every layer of a model in one pass."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.labels import UnitSequence
+from hubert_lightning.devices import choose_devices
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import FRAME_RATE, count_frames
+from hubert_lightning.interop.loading import load_encoder
+from hubert_lightning.models.filterbank import standardize as standardized
+from hubert_lightning.models.precision import Precision, autocast, for_inference
+from hubert_lightning.models.windows import map_frames
+from hubert_lightning.progress import Progress
+from hubert_lightning.results.alignments import read_alignments
+from hubert_lightning.results.quality import count_pairs, scores
+from hubert_lightning.units.codebook import nearest, require_finite
+from hubert_lightning.units.kmeans import KMeans
+
+
+def sweep(
+    model: str,
+    corpus: str,
+    phones: Path,
+    clusters: int = 100,
+    minutes: float = 20.0,
+    standardize: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> list[dict[str, Any]]:
+    """Cluster each layer of a model, and score its units against phone times.
+
+    Args:
+        model: A checkpoint, a run folder, or a Hugging Face name or folder.
+        corpus: A prepared corpus.
+        phones: A CTM file, or a folder of TextGrids.
+        clusters: The number of units.
+        minutes: Aligned audio to cluster and score. Every layer's features for it are held in memory.
+        standardize: Give each utterance's features zero mean and unit variance.
+        seed: Decides the sample and the first centroids.
+        device: auto, cpu, cuda or cuda:N.
+        precision: `auto` is bf16 where the device has instructions for it.
+    """
+    where, audio, alignments = choose_devices(device)[0], Corpus(corpus), read_alignments(phones)
+    encoder = for_inference(load_encoder(model), where, precision)
+    chosen, num_frames = {}, 0
+    for number in np.random.default_rng(seed).permutation(len(audio)):
+        name = json.loads(next(audio.samples(number[None]))["json"])["id"]
+        if name in alignments.spans:
+            chosen[number], num_frames = name, num_frames + count_frames(audio.num_samples[number])
+        if num_frames >= minutes * 60 * FRAME_RATE:
+            break
+    if num_frames < clusters:
+        raise UserError(f"{phones} aligns only {num_frames} frames of {corpus}. Check that their ids match.")
+
+    layers, outputs = range(1, encoder.config.layers + 1), []
+    waveforms = (torch.from_numpy(utterance.audio) for utterance in audio.read(np.array(list(chosen))))
+    with torch.no_grad(), autocast(where, precision), Progress("features", len(chosen), "utterances") as progress:
+        for output in map_frames(lambda pack: encoder.layer_outputs(pack, layers), waveforms, where):
+            outputs.append(output.cpu())
+            progress.advance()
+    rows = []
+    for layer in layers:
+        each = [output[:, layer - 1].float() for output in outputs]
+        frames = torch.cat([standardized(x) for x in each] if standardize else each)
+        require_finite(frames)
+        centroids, _ = KMeans(clusters, seed=seed).fit(frames.numpy(), use_gpu=where.type == "cuda")
+        units = nearest(frames, torch.from_numpy(centroids)).split([len(x) for x in each])
+        sequences = (UnitSequence(name, ids.numpy()) for name, ids in zip(chosen.values(), units, strict=True))
+        rows.append({"layer": layer, **scores(count_pairs(sequences, alignments, clusters)[0])})
+    return rows

@@ -1,0 +1,182 @@
+"""What every task shares: a loss that is summed over packs and ranks and divided once, and exact resumption."""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from hubert_lightning.data.batch import Batch
+from hubert_lightning.errors import UserError
+from hubert_lightning.files import require_same_settings
+from hubert_lightning.interop.checkpoint import FORMAT_VERSION, SECTION
+
+MAX_SKIPS_IN_A_ROW = 10
+
+Sums = dict[str, Tensor]
+
+
+class Task(LightningModule, ABC):
+    name: ClassVar[str]
+    network: Any
+    """Has an `encoder`. It is built late, because its outputs depend on the data or the checkpoint."""
+
+    def __init__(self, clip_norm: float | None, compile: bool | None) -> None:
+        super().__init__()
+        self.clip_norm, self.compiles = clip_norm, compile
+        self.network = None
+        self._update: Sums = {}
+        self._since_report: Sums = {}
+        self._evaluation: Sums = {}
+        self._skips = torch.zeros(2, dtype=torch.long)  # in all, and in a row
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make a fresh network for the data."""
+
+    @abstractmethod
+    def rebuild(self, stored: dict[str, Any]) -> None:
+        """Make the network that a checkpoint's `description` tells of, ready for its weights."""
+
+    @abstractmethod
+    def sums(self, batch: Batch) -> Sums:
+        """Totals over a pack. The objective is the update's `loss` over its `count`."""
+
+    @abstractmethod
+    def metrics(self, sums: Sums) -> dict[str, float]:
+        """What to log, given totals over any number of packs."""
+
+    @abstractmethod
+    def learning_rate_at(self, step: int) -> float: ...
+
+    @property
+    @abstractmethod
+    def description(self) -> dict[str, Any]:
+        """What a checkpoint must say, beside the encoder's shape, to need no other file."""
+
+    @property
+    def data(self) -> Any:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def configure_model(self) -> None:
+        if self.network is None and self._trainer is not None and not self.trainer.ckpt_path:
+            if self.trainer.state.fn != "fit":
+                raise UserError("There is no trained model to run. Give its checkpoint as --ckpt_path.")
+            torch.manual_seed(self.data.seed)
+            self.build()
+
+    def on_train_start(self) -> None:
+        self._skips = self._skips.to(self.device)
+        if self.device.type == "cuda" if self.compiles is None else self.compiles:
+            self.network.encoder.compile_layers()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        torch.default_generator.manual_seed(batch.seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(batch.seed)
+        sums = self.sums(batch)
+        _add(self._update, sums)
+        return sums["loss"]
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Dividing, clipping and skipping all happen inside the fused optimiser, so the host never waits."""
+        totals, self._update = self._over_ranks(self._update), {}
+        # Lightning has averaged the gradient over the update's packs.
+        divisor = totals["count"].clamp_min(1) / (self.trainer.accumulate_grad_batches * self.trainer.world_size)
+        gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients) / divisor
+        if limit := gradient_clip_val or self.clip_norm:
+            divisor = divisor * (norm / limit).clamp_min(1)
+        skipped = ~(norm.isfinite() & totals["loss"].isfinite())
+        optimizer.grad_scale, optimizer.found_inf = divisor.float(), skipped.float()
+        for group in optimizer.param_groups:
+            group["lr"] = self.learning_rate_at(self.global_step)
+
+        self._skips += skipped
+        self._skips[1] *= skipped
+        totals |= {"gradient_norm": norm, "updates": torch.ones_like(norm)}
+        _add(self._since_report, {name: total.masked_fill(skipped, 0) for name, total in totals.items()})
+
+    def take_training_metrics(self) -> dict[str, float]:
+        """Means over the updates since the last call."""
+        skipped, in_a_row = self._skips.tolist()
+        if in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise UserError(
+                f"The loss or gradient was not finite in the last {in_a_row} updates, up to step {self.global_step}. "
+                "Train again with a lower model.learning_rate, or with trainer.precision=32-true."
+            )
+        sums, self._since_report = {name: total.cpu() for name, total in self._since_report.items()}, {}
+        metrics = self.metrics(sums) | {
+            "gradient_norm": float(sums["gradient_norm"] / sums["updates"]),
+            "learning_rate": self.learning_rate_at(self.global_step - 1),
+            "skipped_updates": skipped,
+        }
+        return {f"train/{name}": value for name, value in metrics.items()}
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        _add(self._evaluation, {name: total * (not batch.is_filler) for name, total in self.sums(batch).items()})
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_evaluation("valid")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_evaluation("test")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[SECTION] = {
+            "format": "model",
+            "version": FORMAT_VERSION,
+            "task": self.name,
+            "encoder": asdict(self.network.encoder.config),
+            **self.description,
+            "batches": self.data.batch_settings,
+            "settings": self._settings(),
+            "skips": self._skips.tolist(),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._resume(checkpoint)
+        self.rebuild(checkpoint[SECTION])
+
+    def _resume(self, checkpoint: dict[str, Any]) -> None:
+        if "optimizer_states" not in checkpoint:
+            raise UserError("That checkpoint has no optimiser state. To start from its weights, use model.init_from.")
+        if getattr(self.trainer, "continues_folder", False):
+            require_same_settings(self.trainer.default_root_dir, checkpoint[SECTION]["settings"], self._settings())
+        self._skips = torch.tensor(checkpoint[SECTION]["skips"])
+        # Lightning counts packs per rank, and that changes with the number of ranks.
+        packs = checkpoint["global_step"] * self.trainer.accumulate_grad_batches
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        for counters in (progress["total"], progress["current"]):
+            counters.update(dict.fromkeys(counters, packs))
+
+    def _settings(self) -> dict[str, Any]:
+        model = {name: value for name, value in self.hparams.items() if name[0] != "_" and name != "compile"}
+        trainer = {"max_steps": self.trainer.max_steps, "gradient_clip_val": self.trainer.gradient_clip_val}
+        return {"model": model, "data": self.data.settings, "trainer": trainer}
+
+    def _log_evaluation(self, split: str) -> None:
+        sums, self._evaluation = self._over_ranks(self._evaluation), {}
+        metrics = self.metrics({name: total.cpu() for name, total in sums.items()})
+        metrics = {f"{split}/{name}": value for name, value in metrics.items()}
+        self.log_dict(metrics, logger=False, sync_dist=True)  # for callbacks, and as the result of `validate`
+        for logger in self.loggers if not self.trainer.sanity_checking else ():
+            logger.log_metrics(metrics, self.global_step)
+
+    def _over_ranks(self, sums: Sums) -> Sums:
+        flat = self.trainer.strategy.reduce(torch.cat([total.flatten() for total in sums.values()]), reduce_op="sum")
+        parts = flat.split([total.numel() for total in sums.values()])
+        return {name: part.view_as(sums[name]) for name, part in zip(sums, parts, strict=True)}
+
+
+def _add(totals: Sums, sums: Sums) -> None:
+    for name, value in sums.items():
+        totals[name] = value.detach().double() + totals.get(name, 0)

@@ -1,0 +1,119 @@
+"""`hubert fit`, `validate`, `test` and `predict`."""
+
+import argparse
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+
+from hubert_lightning.data.packed import PackedData
+from hubert_lightning.data.units import UnitData
+from hubert_lightning.errors import UserError
+from hubert_lightning.files import write_text
+from hubert_lightning.interop.checkpoint import SECTION, find_checkpoint, read_checkpoint
+from hubert_lightning.settings import find_settings, one_line_errors, read_settings
+from hubert_lightning.tasks.base import Task
+from hubert_lightning.tasks.masked_prediction import MaskedPrediction
+from hubert_lightning.training.predictions import PredictionWriter
+from hubert_lightning.training.trainer import Trainer
+
+TASKS: dict[str, tuple[type[Task], type[PackedData]]] = {MaskedPrediction.name: (MaskedPrediction, UnitData)}
+
+# Lightning's advice on these does not apply: worker counts and lengths are chosen, and the weights are ours.
+NOISE = (".*does not have many workers", ".*LeafSpec", ".*args parameter is intended", ".*`srun` command is available")
+
+
+def run_lightning(command: str, arguments: list[str]) -> None:
+    for message in NOISE:
+        warnings.filterwarnings("ignore", message)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # The task decides which options exist, so it is found first: in the arguments, a config or the checkpoint.
+    scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    scout.add_argument("--task")
+    scout.add_argument("--ckpt_path")
+    scout.add_argument("-c", "--config", action="append", default=[])
+    found, _ = scout.parse_known_args(arguments)
+    configs = {name: read_settings(find_settings("models", name)) for name in found.config}
+    chosen = {name: config[name] for config in configs.values() for name in ("task", "ckpt_path") if config.get(name)}
+    chosen |= {name: value for name, value in vars(found).items() if value}
+    arguments = [_with_config_read(before, word, configs) for before, word in zip(["", *arguments], arguments, strict=False)]
+
+    if chosen.get("ckpt_path", "last") != "last":
+        if not (path := find_checkpoint(Path(chosen["ckpt_path"]))):
+            raise UserError(f"--ckpt_path: {chosen['ckpt_path']} is not a checkpoint, or a folder with a finished model.")
+        stored = read_checkpoint(path)[SECTION]
+        chosen.setdefault("task", stored["task"])
+        # The checkpoint's settings come first, so that the command line still has the last word.
+        inherited = {"model": stored["settings"]["model"], "data": stored["batches"]}
+        arguments = [f"--config={json.dumps(inherited)}", *arguments, f"--ckpt_path={path}"]
+    task = chosen.get("task", MaskedPrediction.name)
+    with one_line_errors():
+        _Cli(task, [command, *arguments])
+
+
+def _with_config_read(before: str, word: str, configs: dict[str, Any]) -> str:
+    """Hand a config over as JSON, so that every YAML file goes through the one reader."""
+    if before in ("-c", "--config"):
+        return json.dumps(configs[word])
+    return f"--config={json.dumps(configs[word[9:]])}" if word.startswith("--config=") else word
+
+
+def task_classes(task: str) -> tuple[type[Task], type[PackedData]]:
+    if task not in TASKS:
+        raise UserError(f"There is no task {task}. Choose from: {', '.join(TASKS)}.")
+    return TASKS[task]
+
+
+def parse_fit_settings(settings: dict[str, Any], place: object) -> Namespace:
+    """Check names and types, and fill in the defaults, without opening any data."""
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--task", default=MaskedPrediction.name)
+    model, data = task_classes(settings.get("task", MaskedPrediction.name))
+    for key, kind in {"model": model, "data": data, "trainer": Trainer}.items():
+        parser.add_class_arguments(kind, key, instantiate=key == "model")
+    with one_line_errors(place):
+        parsed = parser.parse_object(settings)
+        parser.instantiate_classes(parsed.clone())
+    return parsed
+
+
+class _SaveConfig(SaveConfigCallback):
+    """Written once the checkpoint has accepted the settings. Lightning's own refuses every restart."""
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            write_text(trainer.folder / self.config_filename, self.parser.dump(self.config))
+
+
+class _Cli(LightningCLI):
+    def __init__(self, task: str, arguments: list[str]) -> None:
+        self.task = task
+        super().__init__(
+            *task_classes(task),
+            args=arguments,
+            trainer_class=Trainer,
+            trainer_defaults={"callbacks": [PredictionWriter()]},
+            save_config_callback=_SaveConfig,
+            seed_everything_default=False,
+            auto_configure_optimizers=False,
+            parser_kwargs={"prog": "hubert", "exit_on_error": False},
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--task", default=self.task, choices=list(TASKS), help="What to train.")
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config[self.config.subcommand]
+        if config.seed_everything is not False:
+            config.data.seed = config.seed_everything
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let the checkpoint's settings override the command line."""

@@ -1,0 +1,117 @@
+"""HuBERT pre-training."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hubert_lightning.corpus.labels import unit_usage
+from hubert_lightning.data.batch import Batch
+from hubert_lightning.errors import UserError
+from hubert_lightning.interop.loading import load_encoder
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.pack import Pack
+from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
+from hubert_lightning.models.windows import map_frames
+from hubert_lightning.tasks.base import Sums, Task
+from hubert_lightning.tasks.schedules import rise_and_fall
+
+log = logging.getLogger(__name__)
+
+
+class MaskedPrediction(Task):
+    name = "pretrain"
+
+    def __init__(
+        self,
+        encoder: EncoderConfig = EncoderConfig(),
+        objective: ObjectiveConfig = ObjectiveConfig(),
+        init_from: str | None = None,
+        learning_rate: float = 5e-4,
+        warmup_share: float = 0.08,
+        weight_decay: float = 0.01,
+        clip_norm: float | None = 10.0,
+        compile: bool | None = None,
+    ) -> None:
+        """Predict the units of masked frames. The defaults are HuBERT base's.
+
+        Args:
+            encoder: The encoder's shape.
+            objective: The head and the terms of the loss.
+            init_from: A model whose encoder to start from, in place of `encoder`. Heads and optimiser start afresh.
+            learning_rate: The peak rate.
+            warmup_share: The share of the updates over which the rate rises.
+            weight_decay: AdamW's decay.
+            clip_norm: The largest gradient norm.
+            compile: Whether to compile the layers for training. By default, only on a GPU.
+        """
+        super().__init__(clip_norm, compile)
+        self.encoder_config, self.objective, self.init_from = encoder, objective, init_from
+        self.learning_rate, self.warmup_share, self.weight_decay = learning_rate, warmup_share, weight_decay
+        self.targets: list[dict[str, Any]] = []
+        self.save_hyperparameters()
+        self.hparams.update(encoder=asdict(encoder), objective=asdict(objective))
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"objective": asdict(self.objective), "targets": self.targets}
+
+    def build(self) -> None:
+        encoder = load_encoder(self.init_from).train() if self.init_from else Encoder(self.encoder_config)
+        if self.init_from:
+            log.info("Starting from the encoder of %s. The heads, optimiser and step are new.", self.init_from)
+        self._build(encoder, self.data.targets)
+
+    def rebuild(self, stored: dict[str, Any]) -> None:
+        if self._trainer is not None and self.data.targets and self.data.targets != stored["targets"]:
+            raise UserError(
+                "The model was trained on the units of another codebook than these labels. "
+                "Use its own labels, or start from its encoder with model.init_from."
+            )
+        if self.network is None:
+            self._build(Encoder(EncoderConfig(**stored["encoder"])), stored["targets"])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), betas=(0.9, 0.98), eps=1e-6, weight_decay=self.weight_decay, fused=True)
+
+    def learning_rate_at(self, step: int) -> float:
+        return self.learning_rate * rise_and_fall(step, self.trainer.max_steps, self.warmup_share)
+
+    def sums(self, batch: Batch) -> Sums:
+        sums = self.network(batch.pack, batch.targets, score_unmasked=not self.training)
+        sums["utterances"] = sums["count"].new_full((), len(batch.ids))
+        return sums
+
+    def metrics(self, sums: Sums) -> dict[str, float]:
+        metrics = {
+            "loss": sums["loss"] / sums["count"],
+            "penalty": sums["penalty"] / sums["count"],
+            "utterances": sums["utterances"],
+        }
+        for number in range(len(self.targets)):
+            suffix = f"_{number + 1}" if number else ""
+            targets, predictions = sums[f"masked_targets_{number}"], sums[f"masked_predictions_{number}"]
+            metrics[f"commonest_unit_accuracy{suffix}"] = targets.max() / targets.sum()
+            for name, value in unit_usage(predictions.numpy()).items():
+                metrics[f"predicted_{name}{suffix}"] = torch.tensor(value)
+            for kind in ("masked", "unmasked"):
+                if f"{kind}_frames" in sums:
+                    metrics[f"{kind}_loss{suffix}"] = sums[f"{kind}_loss"][number] / sums[f"{kind}_frames"]
+                    metrics[f"{kind}_accuracy{suffix}"] = sums[f"{kind}_correct"][number] / sums[f"{kind}_frames"]
+        return {name: float(value) for name, value in metrics.items()}
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, str]:
+        """Each utterance's likeliest units of the first label set, with nothing masked."""
+
+        def units(pack: Pack) -> Tensor:
+            return self.network.heads[0](self.network.encoder(pack)[0]).argmax(1)
+
+        predicted = map_frames(units, (audio.cpu() for audio in batch["audio"]), self.device)
+        return {name: " ".join(map(str, ids.tolist())) for name, ids in zip(batch["ids"], predicted, strict=True)}
+
+    def _build(self, encoder: Encoder, targets: list[dict[str, Any]]) -> None:
+        self.targets = targets
+        self.network = Predictor(encoder, self.objective, [target["units"] for target in self.targets])

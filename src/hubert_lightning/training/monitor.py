@@ -1,0 +1,90 @@
+"""The progress bar, and how fast training goes."""
+
+import time
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.throughput import get_available_flops
+
+from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.models.flops import training_flops
+from hubert_lightning.progress import Progress
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The data sheet's rate for a known GPU, and otherwise the best of a few matrix products."""
+    if device.type == "cuda" and (listed := get_available_flops(device, dtype)):
+        return listed
+    size = 8192 if device.type == "cuda" else 1024
+    matrix, durations = torch.ones(size, size, dtype=dtype, device=device), []
+    for _ in range(4):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        durations.append(time.perf_counter() - start)
+    return 2 * size**3 / min(durations)
+
+
+class Monitor(Callback):
+    """Measures rank 0, whose packs are like any other rank's. Validation is left out."""
+
+    def __init__(self, show_progress: bool) -> None:
+        self.show_progress = show_progress
+        self._bar = ExitStack()
+        self._progress: Progress | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32
+        self._peak = peak_flops(pl_module.device, dtype)
+        self._step, self._clock = trainer.global_step, time.perf_counter()
+        self._waiting = self._working = self._audio = self._flops = 0.0
+        if self.show_progress and trainer.is_global_zero:
+            self._progress = self._bar.enter_context(Progress("train", trainer.max_steps, "steps", trainer.global_step))
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._waiting += self._lap()
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._clock = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._working += self._lap()
+        self._audio += sum(batch.pack.num_samples) / SAMPLE_RATE
+        self._flops += training_flops(pl_module.network.encoder.config, batch.pack)
+        if trainer.global_step == self._step:
+            return
+        self._step = trainer.global_step
+        if self._step % trainer.log_every_n_steps == 0 or self._step == trainer.max_steps:  # type: ignore[attr-defined]
+            self.report(trainer, pl_module)
+        if self._progress:
+            self._progress.advance()
+        if self._step == trainer.max_steps:
+            trainer.should_stop = True  # makes Lightning validate the final weights
+
+    def report(self, trainer: Trainer, task: Any) -> None:
+        metrics = task.take_training_metrics()
+        seconds = self._waiting + self._working
+        metrics |= {
+            "speed/audio_seconds_per_second": self._audio * trainer.world_size / seconds,
+            "speed/data_wait_share": self._waiting / seconds,
+            "speed/model_flop_utilisation": self._flops / seconds / self._peak,
+        }
+        self._waiting = self._working = self._audio = self._flops = 0.0
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, trainer.global_step)
+        if self._progress:
+            speed = metrics["speed/audio_seconds_per_second"]
+            self._progress.note = f"loss {metrics['train/loss']:.3f}, {speed:,.0f} audio-s/s"
+
+    def on_train_end(self, *_: Any) -> None:
+        self._bar.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self._bar.close()
+
+    def _lap(self) -> float:
+        before, self._clock = self._clock, time.perf_counter()
+        return self._clock - before

@@ -1,0 +1,135 @@
+"""Lightning's Trainer with the defaults that make a run exact and safe to interrupt."""
+
+import logging
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning import Callback, LightningModule
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import CheckpointIO
+
+from hubert_lightning.allocator import keep_freed_memory
+from hubert_lightning.errors import UserError
+from hubert_lightning.files import remove_partials, sole_writer
+from hubert_lightning.models.precision import has_fast_bf16
+from hubert_lightning.signals import STOP_SIGNALS, received_signals
+from hubert_lightning.training.checkpoints import AtomicCheckpointIO, CheckpointConfig, Checkpoints, saved_checkpoints
+from hubert_lightning.training.launch import cluster_environment, require_one_task_per_device
+from hubert_lightning.training.monitor import Monitor
+from hubert_lightning.training.tracking import Tracker, WandbConfig
+
+log = logging.getLogger(__name__)
+
+PRECISIONS = ("bf16-mixed", "32-true", "64-true")
+
+
+class Trainer(lightning.Trainer):
+    def __init__(
+        self,
+        *,
+        default_root_dir: str = "runs/fit",
+        max_steps: int = 400_000,
+        val_check_interval: int = 5000,
+        accelerator: str = "auto",
+        precision: str | int | None = None,
+        checkpoints: CheckpointConfig = CheckpointConfig(),
+        wandb: WandbConfig = WandbConfig(),
+        logger: list[Logger] | Logger | bool | None = None,
+        callbacks: list[Callback] | Callback | None = None,
+        plugins: list[Any] | None = None,
+        enable_progress_bar: bool = True,
+        enable_checkpointing: bool = True,
+        enable_model_summary: bool = False,
+        num_sanity_val_steps: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        """Training counts in updates throughout, and continues from the newest checkpoint in its folder.
+
+        Args:
+            default_root_dir: The folder for checkpoints, metrics and the final model.ckpt.
+            max_steps: Updates to train for. The learning-rate schedule follows it.
+            val_check_interval: Updates between validations.
+            precision: bf16-mixed or 32-true. By default bf16-mixed where the device has instructions for it.
+            checkpoints: When to save, and what to keep.
+            wandb: Where and what to log.
+            logger: More loggers, beside the metrics file and wandb. False switches all of them off.
+        """
+        if max_steps < 1 or val_check_interval < 1:
+            raise UserError("trainer.max_steps and trainer.val_check_interval count updates and must be at least 1.")
+        if kwargs.get("accumulate_grad_batches", 1) != 1:
+            raise UserError("Accumulation follows from the device count. Set data.batch_seconds instead.")
+        if precision is None:
+            on_gpu = accelerator != "cpu" and torch.cuda.is_available()
+            precision = "bf16-mixed" if has_fast_bf16(torch.device("cuda" if on_gpu else "cpu")) else "32-true"
+        self.folder, self.validation_steps = Path(default_root_dir).absolute(), val_check_interval
+        self.tracker = Tracker(self.folder, wandb)
+        self.continues_folder = False
+        self.saves = enable_checkpointing and not kwargs.get("fast_dev_run")
+        own_callbacks = [Monitor(enable_progress_bar), *[Checkpoints(checkpoints)] * self.saves]
+        plugins = [*(plugins or ()), *cluster_environment()]
+        if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+            plugins.append(AtomicCheckpointIO())
+        super().__init__(
+            default_root_dir=self.folder,
+            max_steps=max_steps,
+            val_check_interval=val_check_interval,
+            check_val_every_n_epoch=None,
+            accelerator="cpu" if accelerator == "auto" and not torch.cuda.is_available() else accelerator,
+            precision=precision,  # type: ignore[arg-type]
+            logger=False if logger is False else [self.tracker, *_instances(logger, Logger)],
+            callbacks=[*_instances(callbacks, Callback), *own_callbacks],
+            plugins=plugins,
+            enable_progress_bar=False,
+            enable_checkpointing=any(isinstance(each, Checkpoint) for each in _instances(callbacks, Callback)),
+            enable_model_summary=enable_model_summary,
+            num_sanity_val_steps=num_sanity_val_steps,
+            use_distributed_sampler=False,
+            **kwargs,
+        )
+        if self.precision not in PRECISIONS:
+            raise UserError(f"trainer.precision={precision} is not safe for this model. Use bf16-mixed or 32-true.")
+        require_one_task_per_device(self.num_devices, self.num_nodes)
+        if self.strategy.root_device.type == "cpu":
+            keep_freed_memory()
+
+    def fit(self, model: LightningModule, datamodule: Any, ckpt_path: str | Path | None = None) -> None:  # type: ignore[override]
+        """Train, or continue training.
+
+        Args:
+            ckpt_path: A checkpoint to continue from, if the folder has none of its own yet.
+        """
+        self.accumulate_grad_batches = datamodule.accumulation(self.num_devices * self.num_nodes)
+        if self.fast_dev_run:
+            self.limit_train_batches = self.max_steps * self.accumulate_grad_batches
+        self.val_check_interval = min(self.validation_steps, self.max_steps) * self.accumulate_grad_batches
+        if not datamodule.corpora["valid"]:
+            self.limit_val_batches = 0
+        with ExitStack() as stack:
+            if self.is_global_zero:
+                stack.enter_context(sole_writer(self.folder))
+                remove_partials(self.folder)
+                datamodule.check_shards()
+            for number in STOP_SIGNALS:
+                stack.callback(signal.signal, number, signal.getsignal(number))
+            stack.callback(received_signals.clear)
+            if self.saves and (saved := saved_checkpoints(self.folder)):
+                ckpt_path, self.continues_folder = saved[max(saved)], True
+                log.info("Continuing from step %d", max(saved))
+            try:
+                super().fit(model, datamodule=datamodule, ckpt_path=None if ckpt_path == "last" else ckpt_path)
+            except (RuntimeError, MemoryError) as error:
+                if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+                    raise
+                raise UserError(
+                    f"Out of memory. Lower data.pack_seconds (now {datamodule.pack_seconds:g}) to a divisor of "
+                    "data.batch_seconds: an update then holds the same amount of audio in more, smaller packs."
+                ) from error
+
+
+def _instances(given: Any, kind: type) -> list[Any]:
+    return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, kind)]

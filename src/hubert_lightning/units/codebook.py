@@ -1,0 +1,85 @@
+"""A codebook: one safetensors file with the centroids and all that is needed to compute their features."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hubert_lightning.errors import UserError
+from hubert_lightning.files import atomic_write, fingerprint, require_format
+from hubert_lightning.models.precision import Precision
+from hubert_lightning.units.features import Extractor, Features, restore_features
+
+FORMAT_VERSION = 1
+HEADER_KEY = "hubert"
+FEATURES_PREFIX = "features."
+ROWS_AT_ONCE = 8192
+
+
+def nearest(frames: Tensor, centroids: Tensor) -> Tensor:
+    """(frames,) the closest centroid to each frame."""
+    origin = centroids.mean(0)  # measured from here, the products lose fewer digits
+    centroids = centroids - origin
+    halves = centroids.square().sum(1) / 2
+    chunks = frames.split(ROWS_AT_ONCE)
+    return torch.cat([torch.addmm(halves, chunk - origin, centroids.T, alpha=-1).min(1).indices for chunk in chunks])
+
+
+def require_finite(frames: Tensor) -> None:
+    if not frames.sum().isfinite():
+        raise UserError("The features hold NaN or infinity, so the model has diverged. Use an earlier checkpoint.")
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {}).get(HEADER_KEY, "{}"))
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Make a codebook with `hubert cluster`.") from None
+    except (safetensors.SafetensorError, OSError):
+        raise UserError(f"{path} is not a codebook, or is damaged.") from None
+    require_format(path, header, "codebook", FORMAT_VERSION)
+    return header
+
+
+@dataclass
+class Codebook:
+    centroids: Tensor
+    features: Features
+    header: dict[str, Any]
+
+    @classmethod
+    def create(cls, centroids: Tensor, features: Features, settings: dict[str, Any], fit: dict[str, Any]) -> Self:
+        """`settings["features"]` is `features.settings`."""
+        identity = fingerprint([settings["features"], hashlib.sha256(centroids.contiguous().numpy()).hexdigest()])
+        header = {"format": "codebook", "version": FORMAT_VERSION, "fingerprint": identity}
+        return cls(centroids, features, header | {"settings": settings, "fit": fit})
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        header, tensors = read_header(path), safetensors.torch.load_file(path)
+        centroids = tensors.pop("centroids")
+        weights = {name.removeprefix(FEATURES_PREFIX): tensor for name, tensor in tensors.items()}
+        return cls(centroids, restore_features(header["settings"]["features"], weights), header)
+
+    def save(self, path: Path) -> None:
+        tensors = {FEATURES_PREFIX + name: tensor.contiguous() for name, tensor in self.features.weights.items()}
+        with atomic_write(path) as file:
+            file.write(safetensors.torch.save({"centroids": self.centroids, **tensors}, {HEADER_KEY: json.dumps(self.header)}))
+
+    def labeller(self, device: torch.device, precision: Precision) -> Extractor:
+        """A function from waveforms to their unit ids. The features never leave the device."""
+        extract, centroids = self.features.extractor(device, precision), self.centroids.to(device)
+
+        def label(waveforms: Iterable[Tensor]) -> Iterator[Tensor]:
+            for frames in extract(waveforms):
+                require_finite(frames)
+                yield nearest(frames, centroids).cpu()
+
+        return label

@@ -1,0 +1,100 @@
+"""The label stage."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.labels import LabelSet, UnitSequence, unit_usage
+from hubert_lightning.corpus.writer import Part, Sample, ShardWriter
+from hubert_lightning.devices import choose_devices
+from hubert_lightning.frames import FRAME_RATE
+from hubert_lightning.models.precision import Precision
+from hubert_lightning.progress import Progress
+from hubert_lightning.units.codebook import Codebook
+from hubert_lightning.units.features import Extractor
+from hubert_lightning.units.reading import default_threads, read_ahead
+
+
+def label(
+    corpus: str,
+    codebook: Path,
+    labels: Path,
+    device: str = "auto",
+    precision: Precision = "auto",
+    workers: int | None = None,
+    part: Part | None = None,
+) -> LabelSet | None:
+    """Give every frame of a corpus its unit. Run it again to continue.
+
+    Args:
+        corpus: A prepared corpus.
+        codebook: A codebook from `hubert cluster`.
+        labels: The folder to write.
+        device: auto (every GPU, or else the CPU), cpu, cuda, or a list such as cuda:0,cuda:1.
+        precision: Of the model's features. `auto` is bf16 where the device has instructions for it.
+        workers: Threads per device that decode audio.
+        part: Write only this share of the shards, and leave the labels unfinished.
+    """
+    devices, audio, units = choose_devices(device), Corpus(corpus), Codebook.load(Path(codebook))
+    settings = {"corpus": audio.fingerprint, "codebook": units.header["fingerprint"], "precision": precision}
+    writer = ShardWriter(Path(labels), LabelSet.kind, settings)
+    if shards := writer.missing(len(audio.shards), part):
+        job = _Job(audio, units, writer, shards, default_threads(devices) if workers is None else workers)
+        job.run(devices, precision)
+    if part is not None:
+        return None
+    if not writer.sealed:
+        counts = sum(map(np.array, writer.notes(len(audio.shards))), np.zeros(len(units.centroids), dtype=int))
+        summary = {"utterances": len(audio), "frame_rate": FRAME_RATE, **unit_usage(counts), "counts": counts.tolist()}
+        writer.seal(len(audio.shards), summary)
+    return LabelSet(labels)
+
+
+class _Job:
+    """A thread per device takes shards until none is left. A shard's packs depend on nothing but the shard."""
+
+    def __init__(self, corpus: Corpus, codebook: Codebook, writer: ShardWriter, shards: list[int], threads: int) -> None:
+        self.corpus, self.codebook, self.writer, self.threads = corpus, codebook, writer, threads
+        self.progress = Progress("label", sum(len(corpus.utterances_of(shard)) for shard in shards), "utterances")
+        self._shards = iter(shards)
+        self._progress_lock, self._abandoned = threading.Lock(), threading.Event()
+
+    def run(self, devices: list[torch.device], precision: Precision) -> None:
+        with self.progress, ThreadPoolExecutor(len(devices)) as pool:
+            others = [pool.submit(self._work, device, precision) for device in devices[1:]]
+            self._work(devices[0], precision)
+            for other in others:
+                other.result()
+
+    def _work(self, device: torch.device, precision: Precision) -> None:
+        try:
+            labeller = self.codebook.labeller(device, precision)
+            for shard in self._shards:
+                if self._abandoned.is_set():
+                    return
+                counts = [0] * len(self.codebook.centroids)
+                self.writer.write(shard, self._samples(shard, labeller, counts), notes=counts)
+        except BaseException:
+            self._abandoned.set()
+            raise
+
+    def _samples(self, shard: int, labeller: Extractor, counts: list[int]) -> Iterator[Sample]:
+        ids: list[str] = []
+        totals = np.zeros(len(counts), dtype=int)
+
+        def waveforms() -> Iterator[torch.Tensor]:
+            for utterance in read_ahead(self.corpus, self.corpus.utterances_of(shard), self.threads):
+                ids.append(utterance.metadata["id"])
+                yield torch.from_numpy(utterance.audio)
+
+        for position, units in enumerate(labeller(waveforms())):
+            totals += np.bincount(units.numpy(), minlength=len(totals))
+            with self._progress_lock:
+                self.progress.advance()
+            yield UnitSequence(ids[position], units.numpy()).to_sample()
+        counts[:] = totals.tolist()

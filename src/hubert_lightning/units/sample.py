@@ -1,0 +1,77 @@
+"""Drawing the frames to cluster."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.mixture import Sampling, mix
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import count_frames
+from hubert_lightning.progress import Progress
+from hubert_lightning.units.codebook import require_finite
+from hubert_lightning.units.features import Extractor
+from hubert_lightning.units.reading import read_ahead
+
+HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT_FRAMES = 30_000
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Whole utterances of one corpus in stored order, and which of each one's frames go where."""
+
+    corpus: Corpus
+    numbers: np.ndarray
+    fitted: np.ndarray
+    """Frames taken for the fit, from the start."""
+    held_out: np.ndarray
+    """Frames held out, from the end."""
+
+
+def draw(corpora: Sequence[Corpus], sampling: Sampling, num_frames: int | None, seed: int) -> list[Draw]:
+    """Random utterances with `num_frames` to fit on, or with all that are not held out. None is drawn twice."""
+    groups = mix(corpora, sampling)
+    lengths = [count_frames(corpora[group.corpus].num_samples[group.numbers]) for group in groups]
+    # The largest sample that keeps the groups' proportions.
+    available = round(min(frames.sum() / group.share for group, frames in zip(groups, lengths, strict=True)))
+    spare = min(MAX_HELD_OUT_FRAMES, HELD_OUT_SHARE * min(available, num_frames or available))
+    wanted = min(num_frames or available, available - spare)
+    edges = np.round(np.cumsum([0, *(group.share for group in groups)]) * wanted).astype(int)
+    draws = []
+    for number, (group, frames) in enumerate(zip(groups, lengths, strict=True)):
+        order = np.random.default_rng([seed, number]).permutation(len(frames))
+        frames, fitted, held_out = frames[order], np.zeros_like(frames), np.zeros_like(frames)
+        held_out[order] = _take(frames[::-1], max(1, int(spare * group.share)))[::-1]
+        fitted[order] = _take(frames - held_out[order], frames.sum() if num_frames is None else np.diff(edges)[number])
+        used = fitted + held_out > 0
+        draws.append(Draw(corpora[group.corpus], group.numbers[used], fitted[used], held_out[used]))
+    return draws
+
+
+def _take(frames: np.ndarray, total: int) -> np.ndarray:
+    return np.clip(total - (frames.cumsum() - frames), 0, frames)
+
+
+def gather(draws: Sequence[Draw], extract: Extractor, width: int, threads: int) -> tuple[Tensor, Tensor]:
+    """The frames to fit on, and the held-out ones."""
+    total = sum(int(each.fitted.sum()) for each in draws)
+    needed, memory = 4 * total * width, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > 0.8 * memory:
+        raise UserError(f"The sample takes {needed / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f}. Lower --sample.")
+    fitted, held_out, filled = torch.empty(total, width), [], 0
+    with Progress("features", sum(len(each.numbers) for each in draws), "utterances") as progress:
+        for each in draws:
+            audio = (torch.from_numpy(utterance.audio) for utterance in read_ahead(each.corpus, each.numbers, threads))
+            for frames, head, tail in zip(extract(audio), each.fitted, each.held_out, strict=True):
+                require_finite(frames)
+                fitted[filled : filled + head] = frames[:head]
+                filled += head
+                if tail:
+                    held_out.append(frames[-tail:].to("cpu", copy=True))
+                progress.advance()
+    return fitted, torch.cat(held_out)
