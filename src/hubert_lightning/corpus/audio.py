@@ -28,7 +28,7 @@ def read_audio(path: Path) -> np.ndarray:
 
 
 def stream_audio(path: Path, start: float = 0.0, end: float | None = None) -> Iterator[np.ndarray]:
-    """Blocks of a few seconds of 16 kHz mono float32. Their peaks are not limited, so they may pass 1."""
+    """Successive blocks of 16 kHz mono float32. Their peaks are not limited, so they may pass 1."""
     try:
         with open_decoder(Path(path)) as decoder:
             yield from resampled_blocks(decoder, start, end)
@@ -74,5 +74,6 @@ def limit_peak(audio: np.ndarray) -> np.ndarray:
 
 def encode_flac(audio: np.ndarray) -> bytes:
     buffer = io.BytesIO()
-    soundfile.write(buffer, np.rint(limit_peak(audio) * FULL_SCALE).astype(np.int16), SAMPLE_RATE, format="FLAC")
+    scaled = limit_peak(audio) * FULL_SCALE
+    soundfile.write(buffer, np.rint(scaled, out=scaled).astype(np.int16), SAMPLE_RATE, format="FLAC")
     return buffer.getvalue()

@@ -1,6 +1,7 @@
 """Cutting long audio at its quietest moments."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -21,17 +22,15 @@ def quietest_point(audio: np.ndarray) -> int:
 def cut_at_pauses(blocks: Iterable[np.ndarray], max_samples: int) -> Iterator[np.ndarray]:
     """Pieces of at most `max_samples` that add up to the input, and do not depend on the sizes of its blocks."""
     earliest = max_samples // 4
-    pending = np.zeros(0, np.float32)
-
-    def cut_while_longer_than(length: int) -> Iterator[np.ndarray]:
-        nonlocal pending
-        while len(pending) > length:
-            cut = earliest + quietest_point(pending[earliest : min(max_samples, len(pending) - SHORTEST_TAIL)])
-            yield pending[:cut]
-            pending = pending[cut:]
-
-    for block in blocks:
-        pending = np.concatenate([pending, block])
-        yield from cut_while_longer_than(max_samples + SHORTEST_TAIL)
-    yield from cut_while_longer_than(max_samples)
-    yield pending
+    pending: list[np.ndarray] = []
+    length = 0
+    for block in chain(blocks, [None]):
+        if block is not None:
+            pending.append(block)
+            length += len(block)
+        while length > max_samples + (0 if block is None else SHORTEST_TAIL):
+            audio = np.concatenate(pending)
+            cut = earliest + quietest_point(audio[earliest : min(max_samples, length - SHORTEST_TAIL)])
+            yield audio[:cut]
+            pending, length = [audio[cut:]], length - cut
+    yield np.concatenate(pending)

@@ -12,6 +12,7 @@ from hubert_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
 
+OUR_FILES = {"corpus.json", "labels.json", ".receipts"}
 TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab")
 
 
@@ -27,8 +28,8 @@ def walk(root: Path, folder: str = "", seen: set[tuple[int, int]] | None = None)
             is_folder = {entry.name: entry.is_dir() for entry in scan}
     except OSError as error:
         raise UserError(f"Cannot list {root / folder}: {error.strerror}.") from None
-    if folder and ("corpus.json" in is_folder or ".receipts" in is_folder) and not any(map(is_audio, is_folder)):
-        return  # a corpus that was prepared inside its source
+    if folder and OUR_FILES & is_folder.keys() and not any(map(is_audio, is_folder)):
+        return  # a corpus or labels that were written inside the source
     names = sorted(name for name in is_folder if not is_litter(name))
     yield folder, [name for name in names if not is_folder[name]]
     for name in names:

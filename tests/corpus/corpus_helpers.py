@@ -1,0 +1,56 @@
+"""Small recordings for the corpus tests."""
+
+import csv
+import os
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+
+def real_data(name):
+    if not os.environ.get("HUBERT_TEST_DATA"):
+        pytest.skip("HUBERT_TEST_DATA is not set")
+    return Path(os.environ["HUBERT_TEST_DATA"], name)
+
+
+def chirp(seconds, rate=16000, pitch=200):
+    """No two stretches are alike, so a shift in time shows."""
+    time = np.arange(round(seconds * rate)) / rate
+    return (0.5 * np.sin(2 * np.pi * (pitch + 40 * time) * time)).astype(np.float32)
+
+
+def write_audio(path, audio=None, rate=16000, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(os.fsencode(path), chirp(0.5, rate) if audio is None else audio, rate, **options)
+    return path
+
+
+def write_with_ffmpeg(path, audio, rate, codec, **options):
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(audio[None], format="fltp", layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return path
+
+
+def by_id(corpus):
+    utterances = {utterance.metadata["id"]: utterance for utterance in corpus.read(range(len(corpus)))}
+    assert len(utterances) == len(corpus)
+    return utterances
+
+
+def reasons(folder):
+    with (folder / "rejects.tsv").open(encoding="utf-8") as file:
+        return {row["id"]: row["reason"] for row in csv.DictReader(file, delimiter="\t")}
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def similarity(first, second):
+    return np.corrcoef(first, second)[0, 1]
