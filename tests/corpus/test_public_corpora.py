@@ -1,0 +1,120 @@
+"""The data pipelines, on miniatures of the real layouts served from loopback."""
+
+import hashlib
+import importlib
+import io
+import json
+import subprocess
+import sys
+import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from corpus_helpers import by_id, chirp, write_audio
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.errors import UserError
+
+PIPELINES = Path(__file__).parents[2] / "data_pipelines"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Drops each file's first connection halfway."""
+
+    def do_GET(self):
+        data, start = self.server.files[self.path[1:]], int(self.headers["Range"][6:-1])
+        dropped = any(path == self.path for path, _ in self.server.requests)
+        self.server.requests.append((self.path, start))
+        body = data[start:] if self.server.ranges else data
+        self.send_response(416 if not body else 206 if self.server.ranges else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body if dropped else body[: len(body) // 2])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.syspath_prepend(PIPELINES)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("steps.FIRST_PAUSE_SECONDS", 0)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.requests, server.ranges = {}, [], True
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def publish(server, name, folder, top):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w" if name.endswith(".tar") else "w:gz") as tar:
+        tar.add(folder / top, top)
+    server.files[name] = buffer.getvalue()
+    return hashlib.md5(buffer.getvalue()).hexdigest()
+
+
+def write_chapter(folder, speaker):
+    write_audio(folder / f"{speaker}/5/{speaker}-5-0000.flac")
+    (folder / f"{speaker}/5/{speaker}-5.trans.txt").write_text(f"{speaker}-5-0000 HELLO\n")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_downloads_resume_and_are_verified(server, tmp_path, ranges):
+    download = importlib.import_module("steps").download
+    data = server.files["a"] = bytes(range(200))
+    server.ranges, md5 = ranges, hashlib.md5(data).hexdigest()
+    download(f"{server.url}/a", tmp_path / "a", md5)
+    assert (tmp_path / "a").read_bytes() == data
+    assert server.requests == [("/a", 0), ("/a", 100)]
+    (tmp_path / "a").rename(tmp_path / "a.part")  # stopped just before the rename
+    download(f"{server.url}/a", tmp_path / "a", md5)
+    with pytest.raises(UserError, match="wrong checksum"):
+        download(f"{server.url}/a", tmp_path / "b", "0" * 32)
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+def test_librispeech(server, tmp_path, monkeypatch):
+    pipeline = importlib.import_module("librispeech")
+    for speaker, split in enumerate(pipeline.MD5):
+        write_chapter(tmp_path / "LibriSpeech" / split, speaker)
+        monkeypatch.setitem(pipeline.MD5, split, publish(server, f"{split}.tar.gz", tmp_path, f"LibriSpeech/{split}"))
+    for _ in range(2):
+        pipeline.librispeech(tmp_path / "root", mirror=server.url, workers=1)
+    assert len(server.requests) == 2 * 7
+    assert set(by_id(Corpus(tmp_path / "root/train-960"))) == {"0-5-0000", "1-5-0000", "2-5-0000"}
+    (utterance,) = by_id(Corpus(tmp_path / "root/dev-clean")).values()
+    assert utterance.metadata == {"id": "3-5-0000", "text": "HELLO", "speaker": "3", "language": "en"}
+
+
+def test_librilight(server, tmp_path, monkeypatch):
+    pipeline = importlib.import_module("librilight")
+    for speaker, folder in enumerate(["1h/0/clean", "1h/0/other", "1h/5/clean", "9h/other"]):
+        write_chapter(tmp_path / "librispeech_finetuning" / folder, speaker)
+    book = write_audio(tmp_path / "small/100/a_book/chapter_01.flac", chirp(10))
+    book.with_suffix(".json").write_text(
+        json.dumps({"speaker": "100", "voice_activity": [[0.4, 2], [2.5, 4], [8, 10]]})
+    )
+    for name in "small.tar", "librispeech_finetuning.tgz":
+        monkeypatch.setitem(pipeline.MD5, name, publish(server, name, tmp_path, Path(name).stem))
+    pipeline.librilight(tmp_path / "root", "10min,1h,10h,unlab-600", server.url, workers=1)
+    assert [Corpus(tmp_path / "root" / name).header["transcribed"] for name in ("10min", "1h", "10h")] == [2, 3, 4]
+    lengths = {id_: len(item.audio) for id_, item in by_id(Corpus(tmp_path / "root/unlab-600")).items()}
+    assert lengths == {"chapter_01@0.40-4.00": 57600, "chapter_01@8.00-10.00": 32000}
+
+
+def test_common_voice_from_the_command_line(tmp_path):
+    header = "client_id\tpath\tsentence_id\tsentence\tup_votes\tdown_votes\tage\tgender\taccents\tlocale\tsegment\n"
+    for locale in "cy", "de":
+        write_audio(tmp_path / f"cv/{locale}/clips/common_voice_{locale}_1.mp3", rate=48000)
+        row = f'abc\tcommon_voice_{locale}_1.mp3\tf00\t"Ja, gut.\t2\t0\t\t\t\t{locale}\t\n'
+        (tmp_path / f"cv/{locale}/train.tsv").write_text(header + row)
+    command = [sys.executable, PIPELINES / "common_voice.py", tmp_path / "cv", tmp_path / "root", "--sets", "train"]
+    corpus = Corpus(subprocess.check_output(command, text=True).strip())
+    assert corpus.header["languages"] == ["cy", "de"]
+    expected = {"id": "common_voice_de_1", "text": '"Ja, gut.', "speaker": "abc", "language": "de"}
+    assert by_id(corpus)["common_voice_de_1"].metadata == expected
