@@ -108,6 +108,12 @@ def test_joined_mp3s_of_two_rates_are_refused(tmp_path):
         read_audio(tmp_path / "x.mp3")
 
 
+def test_ogg_that_stops_after_a_whole_page_is_read(tmp_path):
+    path = encode(tmp_path, "opus", 3)
+    path.write_bytes(path.read_bytes().rpartition(b"OggS")[0])
+    assert similarity(read_audio(path)[:24000], chirp(1.5)) > 0.99
+
+
 def test_files_written_to_a_pipe_are_not_taken_as_truncated(tmp_path):
     wav = bytearray(write_audio(tmp_path / "x.wav").read_bytes())
     wav[4:8] = wav[40:44] = b"\xff" * 4

@@ -53,7 +53,9 @@ class SndfileDecoder:
         if (
             (stated > found + 1 and not any(stated in sizes for sizes in PLACEHOLDER_BYTES))
             or (sphere and int(sphere[1]) > file.frames * file.channels)
-            or re.search(r"does not match value from 'ds64'|lacks an end-of-stream", file.extra_info)
+            or "does not match value from 'ds64'" in file.extra_info
+            # Live recorders leave out Ogg's end mark, but stop after a whole page.
+            or ("lacks an end-of-stream" in file.extra_info and "Junk after the last page" in file.extra_info)
         ):
             raise BadAudio(ENDS_EARLY)
 
