@@ -1,6 +1,7 @@
 """Keeping freed memory for the next step, when the model runs on a CPU."""
 
 import ctypes
+import os
 import platform
 
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4
@@ -8,6 +9,9 @@ M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4
 
 def keep_freed_memory() -> None:
     """By default glibc hands each large tensor back to the kernel, and the next step pays a fault for every page."""
+    # Each shape that oneDNN remembers pins small blocks all over the heap, which then grows for ever.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "384")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)

@@ -77,7 +77,9 @@ def require_format(place: object, header: Mapping[str, Any], kind: str, version:
     if header.get("format") != kind:
         raise UserError(f"{place} is not a hubert-lightning {kind}.")
     if header["version"] > version:
-        raise UserError(f"{place} has {kind} format {header['version']}, newer than {version}: upgrade hubert-lightning.")
+        raise UserError(
+            f"{place} has {kind} format {header['version']}, newer than {version}: upgrade hubert-lightning."
+        )
 
 
 @contextmanager

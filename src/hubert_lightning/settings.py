@@ -1,7 +1,7 @@
 """Finding and reading YAML settings, and checking them against typed signatures."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +16,14 @@ SHIPPED = Path(__file__).parent / "conf"
 Config = TypeVar("Config")
 
 
-def find_settings(kind: str, name: str, beside: Path = Path()) -> Path:
-    """A YAML file, or the name of one that ships in conf/KIND."""
-    for path in (beside / name, SHIPPED / kind / f"{name}.yaml"):
-        if path.is_file():
-            return path
-    names = ", ".join(sorted(path.stem for path in (SHIPPED / kind).glob("*.yaml")))
-    raise UserError(f"{name} is not a file, nor one of the {kind} that come with hubert-lightning: {names}.")
+def find_settings(name: str, kinds: Sequence[str], beside: Path = Path()) -> Path:
+    """A YAML file, or the name of one that ships in one of the given folders of conf/."""
+    shipped = {path.stem: path for kind in kinds for path in sorted((SHIPPED / kind).glob("*.yaml"))}
+    if (beside / name).is_file():
+        return beside / name
+    if name not in shipped:
+        raise UserError(f"{name} is not a file, nor one of these names: {', '.join(shipped)}.")
+    return shipped[name]
 
 
 class _Loader(yaml.SafeLoader):

@@ -19,6 +19,15 @@ COMMANDS = {
     "label": ("units.label:label", 3, "Give every frame of a corpus its unit."),
     "evaluate": ("results.quality:evaluate", 1, "Score labels against phone times."),
     "sweep": ("results.layers:sweep", 2, "Score every layer of a model against phone times."),
+    "finetune": ("pipeline.run:finetune", 1, "Fine-tune a model for recognition."),
+    "transcribe": ("results.transcribe:transcribe", 2, "Turn audio files into text."),
+    "ngram": ("results.ngram:ngram", 2, "Build a language model from a corpus's transcripts."),
+    "units": ("results.extract:units", 2, "Print the units of audio files."),
+    "features": ("results.extract:features", 2, "Write a model's layer outputs for audio files."),
+    "import": ("pipeline.convert:import_model", 2, "Convert another tool's model or k-means file."),
+    "export": ("interop.export:export", 2, "Write a model for transformers."),
+    "export-labels": ("results.fairseq_labels:export_labels", 3, "Write a corpus and its labels for fairseq."),
+    "report": ("pipeline.report:report", 1, "Write a run's results as one HTML page."),
     "info": ("pipeline.info:info", 1, "Describe a corpus, labels, a codebook or a model."),
     "doctor": ("pipeline.doctor:doctor", 0, "Check FAISS, communication and training on this hardware."),
     "dashboard": ("training.dashboard:dashboard", 0, "Save the dashboard to a wandb project."),
@@ -36,7 +45,7 @@ def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
         summaries = {name: summary for name, (_, _, summary) in COMMANDS.items()} | LIGHTNING_COMMANDS
-        print("usage: hubert COMMAND [--help] ...\n", *(f"  {n:<12}{text}" for n, text in summaries.items()), sep="\n")
+        print("usage: hubert COMMAND [--help] ...\n", *(f"  {n:<15}{text}" for n, text in summaries.items()), sep="\n")
         return
     if name in ("fit", "stage"):
         record_signals([signal.SIGUSR1])  # SLURM's warning may come while torch is still loading

@@ -46,7 +46,9 @@ def call(name: str, target: str, positionals: int, arguments: list[str]) -> None
     dotted |= {number + 1 for number in dotted if "=" not in arguments[number]}
     values = vars(parser.parse_args([word for number, word in enumerate(arguments) if number not in dotted]))
     overrides = parse_overrides([word for number, word in enumerate(arguments) if number in dotted])
-    values |= {key: build(parameters[key].annotation, overrides.pop(key), f"--{key}") for key in groups if key in overrides}
+    values |= {
+        key: build(parameters[key].annotation, overrides.pop(key), f"--{key}") for key in groups if key in overrides
+    }
     if "overrides" in parameters:
         values["overrides"] = overrides
     elif overrides:

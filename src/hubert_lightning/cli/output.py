@@ -9,7 +9,9 @@ from hubert_lightning.corpus.shards import ShardSet
 def show(result: Any, encode: Callable[[Any], str] | None) -> None:
     """A dictionary as a line per name, a list as a table, and an iterator as a line per item, as they come."""
     if isinstance(result, ShardSet):
-        result = {name: value for name, value in result.header.items() if isinstance(value, int | float) and name != "version"}
+        result = {
+            name: value for name, value in result.header.items() if isinstance(value, int | float) and name != "version"
+        }
     if isinstance(result, Iterator):
         for item in result:
             print(encode(item) if encode else "\t".join(map(_text, list(item.values())[:2])), flush=True)

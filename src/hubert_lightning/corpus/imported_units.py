@@ -1,9 +1,7 @@
 """fairseq's `.km` files as a label set."""
 
 import hashlib
-import json
 import logging
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +9,9 @@ import numpy as np
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import MAX_UNITS, LabelSet, UnitSequence, unit_usage
-from hubert_lightning.corpus.shards import shard_name
 from hubert_lightning.corpus.sources.text import line_error, read_keyed_lines, read_lines
 from hubert_lightning.corpus.spool import Spool
-from hubert_lightning.corpus.writer import Sample, ShardWriter
+from hubert_lightning.corpus.writer import ShardWriter
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import fingerprint
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
@@ -30,10 +27,11 @@ def import_units(path: Path, corpus: Corpus, folder: Path) -> None:
     num_units = _count_units(path)
     with path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    # fairseq's files do not say which k-means model made them, so the number of units has to stand for it.
-    settings = {"corpus": corpus.fingerprint, "codebook": fingerprint({"fairseq_units": num_units}), "km": checksum}
+    # fairseq's files do not name their k-means model, but it keeps the splits of one model in one folder.
+    splits = sorted((split.name, split.stat().st_size) for split in path.parent.glob("[!.]*.km"))
+    settings = {"corpus": corpus.fingerprint, "codebook": fingerprint([num_units, splits]), "km": checksum}
     if LabelSet.exists(folder):
-        ShardWriter(folder, LabelSet.kind, settings)  # refuses a changed file
+        ShardWriter(folder, LabelSet.kind, settings)  # refuses changed files
         return
     records = corpus.index["record"]
     with Spool() as lines:
@@ -50,25 +48,15 @@ def import_units(path: Path, corpus: Corpus, folder: Path) -> None:
             places = np.arange(count_frames(int(corpus.num_samples[number]))) * rate // FRAME_RATE
             return units[places.clip(max=len(units) - 1)]
 
-        def samples(shard: int) -> Iterator[Sample]:
-            for number, id_ in zip(corpus.utterances_of(shard), _ids(corpus, shard), strict=True):
-                yield UnitSequence(id_, on_frame_grid(number)).to_sample()
-
         writer = ShardWriter(folder, LabelSet.kind, settings)
-        for shard in writer.missing(len(corpus.shards)):
-            writer.write(shard, samples(shard))
+        metadata = corpus.metadata()
+        for shard in range(len(corpus.shards)):
+            sequences = (UnitSequence(next(metadata)["id"], on_frame_grid(n)) for n in corpus.utterances_of(shard))
+            writer.write(shard, map(UnitSequence.to_sample, sequences))
         for number in range(len(corpus)):
             counts += np.bincount(on_frame_grid(number), minlength=num_units)
     writer.seal(len(corpus.shards), {"counts": counts.tolist(), "frame_rate": FRAME_RATE, **unit_usage(counts)})
     log.info("Imported %d units at %d Hz from %s into %s", num_units, rate, path, folder)
-
-
-def _ids(corpus: Corpus, shard: int) -> Iterator[str]:
-    """Read from the JSON members alone, which skips the audio."""
-    with tarfile.open(Path(corpus.location, shard_name(shard)), "r:") as tar:
-        for member in tar:
-            if member.name.endswith(".json") and (file := tar.extractfile(member)):
-                yield json.load(file)["id"]
 
 
 def _read_units(path: Path) -> Iterator[tuple[int, np.ndarray]]:

@@ -39,18 +39,16 @@ class Group:
     share: float
 
 
-def mix(corpora: Sequence[Corpus], sampling: Sampling, min_samples: int = 0) -> list[Group]:
-    """Split the utterances of at least `min_samples` into groups, each with its share of what is drawn."""
+def mix(corpora: Sequence[Corpus], sampling: Sampling, usable: Sequence[np.ndarray] | None = None) -> list[Group]:
+    """Split each corpus's `usable` utterances, or all of them, into groups, each with its share of what is drawn."""
     sampling.require_corpora(len(corpora))
     parts: list[tuple[int, object, np.ndarray]] = []  # corpus, what the temperature sees it as, utterances
     for number, corpus in enumerate(corpora):
-        usable = np.flatnonzero(corpus.num_samples >= min_samples)
-        if not len(usable):
-            raise UserError(f"{corpus.location} has no utterance as long as data.min_seconds. Lower that setting.")
+        numbers = usable[number] if usable else np.arange(len(corpus))
         if sampling.by == "source":
-            parts.append((number, number, usable))
+            parts.append((number, number, numbers))
             continue
-        codes = corpus.index["language"][usable]
+        codes = corpus.index["language"][numbers]
         for code in np.unique(codes):
             language = corpus.header["languages"][code]
             if not language:
@@ -58,7 +56,7 @@ def mix(corpora: Sequence[Corpus], sampling: Sampling, min_samples: int = 0) -> 
                     f"Some utterances of {corpus.location} have no language to sample by. "
                     "Give its manifest a language column, or use `hubert prepare --language`."
                 )
-            parts.append((number, language, usable[codes == code]))
+            parts.append((number, language, numbers[codes == code]))
     sizes = np.array([corpora[number].num_samples[numbers].sum() for number, _, numbers in parts], dtype=float)
     totals = np.array([sizes[[other == key for _, other, _ in parts]].sum() for _, key, _ in parts])
     shares = np.array(sampling.weights or sizes / totals * (totals / totals.max()) ** (1 / sampling.temperature))

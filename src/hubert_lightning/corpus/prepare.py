@@ -32,13 +32,14 @@ class Survey:
     """Files or manifest rows, before long ones are cut."""
     seconds: float
     """Estimated from a sample of the files' headers."""
+    fingerprint: str
 
 
 def survey(source: Path) -> Survey:
     """Check a source and size it up, without decoding or writing anything."""
     with open_catalog(source) as catalog:
         catalog.require_files(MAX_REJECT_SHARE)
-        return Survey(len(catalog), catalog.seconds)
+        return Survey(len(catalog), catalog.seconds, catalog.fingerprint)
 
 
 def prepare(
@@ -103,7 +104,7 @@ def _write_shards(catalog: Catalog, writer: ShardWriter, workers: int, part: Par
     missing = writer.missing(catalog.num_shards, part)
     total = len(range(part.index, catalog.num_shards, part.count)) if part else catalog.num_shards
     jobs = ((shard, catalog.entries(shard)) for shard in missing)
-    with Progress("Preparing", total, "shards", done=total - len(missing)) as progress:
+    with Progress("prepare", total, "shards", done=total - len(missing)) as progress:
         run_jobs(converter.write_shard, jobs, min(workers, len(missing)), progress)
 
 

@@ -19,6 +19,7 @@ from hubert_lightning.files import require_format
 
 FORMAT_VERSION = 1
 INDEX_FILE = "index.safetensors"
+METADATA_FILE = "utterances.jsonl"
 READ_BYTES = 1 << 22  # the most that one read fetches, unless a single utterance is larger
 
 
@@ -68,6 +69,16 @@ class ShardSet:
             raise self._damaged(INDEX_FILE, "belongs to another folder")
         return columns
 
+    def metadata(self) -> Iterator[dict[str, Any]]:
+        """Each utterance's JSON in order, from a copy kept beside the shards, so that no audio is read."""
+        rest = b""
+        try:
+            for block in self._blocks(METADATA_FILE):
+                *lines, rest = (rest + block).split(b"\n")
+                yield from map(json.loads, lines)
+        except (FileNotFoundError, ValueError) as error:
+            raise self._damaged(METADATA_FILE, f"cannot be read ({type(error).__name__})") from None
+
     def utterances_of(self, shard: int) -> range:
         return range(self.shard_starts[shard], self.shard_starts[shard + 1])
 
@@ -94,13 +105,18 @@ class ShardSet:
             first_key = sample_key(number, 0).encode()  # a tar file begins with its first member's name
             if shard["utterances"] and read_bytes(self.location, name, (0, len(first_key))) != first_key:
                 raise self._damaged(name, "holds another shard's utterances")
-            if reread and self._checksum(name, size) != shard["sha256"]:
+            if reread and self._checksum(name) != shard["sha256"]:
                 raise self._damaged(name, "does not match its checksum")
 
-    def _checksum(self, name: str, size: int) -> str:
-        digest = hashlib.sha256()
+    def _blocks(self, name: str) -> Iterator[bytes]:
+        size = file_size(self.location, name)
         for start in range(0, size, READ_BYTES):
-            digest.update(read_bytes(self.location, name, (start, min(size, start + READ_BYTES))))
+            yield read_bytes(self.location, name, (start, min(size, start + READ_BYTES)))
+
+    def _checksum(self, name: str) -> str:
+        digest = hashlib.sha256()
+        for block in self._blocks(name):
+            digest.update(block)
         return digest.hexdigest()
 
     def _read_run(self, shard: int, first: int, count: int) -> list[dict[str, Any]]:

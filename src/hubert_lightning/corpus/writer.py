@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from hubert_lightning.corpus.shards import FORMAT_VERSION, INDEX_FILE, sample_key, shard_name
+from hubert_lightning.corpus.shards import FORMAT_VERSION, INDEX_FILE, METADATA_FILE, sample_key, shard_name
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import (
     atomic_write,
@@ -27,7 +27,7 @@ from hubert_lightning.files import (
 @dataclass(frozen=True)
 class Sample:
     fields: dict[str, bytes]
-    """The tar members, by extension."""
+    """The tar members, by extension. `json` is required, on one line."""
     row: dict[str, int] = field(default_factory=dict)
     """The utterance's entries in the index."""
 
@@ -71,10 +71,11 @@ class ShardWriter:
     def write(self, shard: int, samples: Iterable[Sample], notes: Any = None) -> None:
         """`notes` is stored once `samples` is used up, so a generator of samples may fill it in as it goes."""
         path = self.folder / shard_name(shard)
-        rows = []
+        rows, metadata = [], []
         with atomic_write(path) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
             for position, sample in enumerate(samples):
                 rows.append({"offset": file.tell(), **sample.row})
+                metadata.append(sample.fields["json"].decode())
                 for extension, data in sample.fields.items():
                     member = tarfile.TarInfo(f"{sample_key(shard, position)}.{extension}")
                     member.size = len(data)
@@ -83,7 +84,7 @@ class ShardWriter:
             checksum = hashlib.file_digest(written, "sha256").hexdigest()
         entry = {"utterances": len(rows), "bytes": path.stat().st_size, "sha256": checksum}
         columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
-        write_json(self._receipt(shard), {"entry": entry, "columns": columns, "notes": notes})
+        write_json(self._receipt(shard), {"entry": entry, "columns": columns, "metadata": metadata, "notes": notes})
 
     def notes(self, num_shards: int) -> Iterator[Any]:
         return (read_json(self._receipt(shard))["notes"] for shard in range(num_shards))
@@ -91,11 +92,13 @@ class ShardWriter:
     def seal(self, num_shards: int, summary: dict[str, Any]) -> None:
         entries = []
         columns: dict[str, list[np.ndarray]] = {}
-        for shard in range(num_shards):
-            receipt = read_json(self._receipt(shard))
-            entries.append(receipt["entry"])
-            for name, values in receipt["columns"].items():
-                columns.setdefault(name, []).append(np.array(values, dtype=np.int64))
+        with atomic_write(self.folder / METADATA_FILE) as file:
+            for shard in range(num_shards):
+                receipt = read_json(self._receipt(shard))
+                entries.append(receipt["entry"])
+                file.writelines(f"{line}\n".encode() for line in receipt["metadata"])
+                for name, values in receipt["columns"].items():
+                    columns.setdefault(name, []).append(np.array(values, dtype=np.int64))
         with atomic_write(self.folder / INDEX_FILE) as file:
             file.write(safetensors.numpy.save({name: np.concatenate(parts) for name, parts in columns.items()}))
         remove_partials(self.folder)

@@ -28,7 +28,9 @@ class LabelledCorpus:
         """Crop each utterance to its entry of `frames`, on a frame boundary so that every label keeps its frame."""
         whole, crops, targets, masks, ids = [], [], [], [], []
         label_readers = [labels.read(numbers) for labels in self.labels]
-        for length, utterance, *sequences in zip(frames.tolist(), self.corpus.read(numbers), *label_readers, strict=True):
+        for length, utterance, *sequences in zip(
+            frames.tolist(), self.corpus.read(numbers), *label_readers, strict=True
+        ):
             units = np.stack([sequence.units for sequence in sequences])
             first = int(rng.integers(units.shape[1] - length + 1))
             audio = torch.from_numpy(utterance.audio)
@@ -50,7 +52,9 @@ def join_labels(corpora: Sequence[Corpus], locations: Sequence[str], setting: st
                 f"The labels {labels.location} were made for another corpus than "
                 f"{', '.join(corpus.location for corpus in corpora)}. Run `hubert label` on this one."
             )
-    joined = [LabelledCorpus(corpus, [labels for labels in label_sets if labels.belongs_to(corpus)]) for corpus in corpora]
+    joined = [
+        LabelledCorpus(corpus, [labels for labels in label_sets if labels.belongs_to(corpus)]) for corpus in corpora
+    ]
     for each in joined:
         if not each.labels:
             raise UserError(f"{each.corpus.location} has no labels. Make them with `hubert label`, and set {setting}.")

@@ -1,6 +1,5 @@
 """The DataModule that every task shares: which rank reads which pack."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
@@ -20,9 +19,7 @@ from hubert_lightning.data.batch import Batch
 from hubert_lightning.data.loaders import Endless, PackLoader, accumulation, equal_share
 from hubert_lightning.data.schedule import Mixture, Stream, packs_in_order
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
-
-log = logging.getLogger(__name__)
+from hubert_lightning.frames import FRAME_RATE, count_frames
 
 Locations = str | list[str] | None
 MAX_WORKERS = 6
@@ -75,8 +72,11 @@ class PackedData(LightningDataModule, ABC):
         self.sampling, self.seed, self.workers = sampling, seed, workers
         splits = {"train": train, "valid": valid, "test": test}
         self.corpora = {split: [Corpus(place) for place in listed(places)] for split, places in splits.items()}
-        self.min_seconds = 0.0
         self.max_frames = self.pack_frames
+
+    @abstractmethod
+    def trainable(self, corpus: Corpus) -> np.ndarray:
+        """The numbers of the utterances to train on. Any others are reported."""
 
     @abstractmethod
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
@@ -108,11 +108,14 @@ class PackedData(LightningDataModule, ABC):
     def training_packs(self) -> Callable[[int], Batch]:
         """The function from a pack's number to its batch."""
         corpora = self._required("train")
-        groups = mix(corpora, self.sampling, round(self.min_seconds * SAMPLE_RATE))
-        if left_out := sum(map(len, corpora)) - sum(len(group.numbers) for group in groups):
-            log.info("%d training utterances are shorter than %g s and are left out", left_out, self.min_seconds)
+        groups = mix(corpora, self.sampling, [self.trainable(corpus) for corpus in corpora])
         streams = [
-            Stream(group.numbers, self.frames(corpora[group.corpus], group.numbers), self.pack_frames, (self.seed, ORDER, i))
+            Stream(
+                group.numbers,
+                self.frames(corpora[group.corpus], group.numbers),
+                self.pack_frames,
+                (self.seed, ORDER, i),
+            )
             for i, group in enumerate(groups)
         ]
         mixture = Mixture([group.share for group in groups])

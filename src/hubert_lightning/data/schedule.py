@@ -30,7 +30,9 @@ class Stream:
             self._pass = (number, int(rng.integers(self.num_frames)), rng.permutation(self.packs_per_pass))
         _, origin, arcs = self._pass
         arc = int(arcs[place])
-        first, after = (self._count_before(origin + edge * self.num_frames // self.packs_per_pass) for edge in (arc, arc + 1))
+        first, after = (
+            self._count_before(origin + edge * self.num_frames // self.packs_per_pass) for edge in (arc, arc + 1)
+        )
         return self.numbers[np.arange(first, after) % len(self.numbers)]
 
     def _count_before(self, frame: int) -> int:

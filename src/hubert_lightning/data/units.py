@@ -1,17 +1,21 @@
 """The DataModule for masked prediction."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.shards import ShardSet
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.data.labelled import join_labels, require_information, require_same_codebooks
 from hubert_lightning.data.packed import Locations, PackedData, listed
 from hubert_lightning.data.schedule import fit_to_budget
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import FRAME_RATE
+from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE
+
+log = logging.getLogger(__name__)
 
 
 class UnitData(PackedData):
@@ -52,7 +56,9 @@ class UnitData(PackedData):
         require_same_codebooks(everything)
         require_information(self.labelled["train"])
         self.targets = [
-            {"codebook": labels.codebook, "units": len(labels.counts)} for each in everything[:1] for labels in each.labels
+            {"codebook": labels.codebook, "units": len(labels.counts)}
+            for each in everything[:1]
+            for labels in each.labels
         ]
 
     @property
@@ -69,6 +75,14 @@ class UnitData(PackedData):
     def shard_sets(self) -> Sequence[ShardSet]:
         labels = [labels for corpora in self.labelled.values() for each in corpora for labels in each.labels]
         return [*super().shard_sets, *labels]
+
+    def trainable(self, corpus: Corpus) -> np.ndarray:
+        numbers = np.flatnonzero(corpus.num_samples >= self.min_seconds * SAMPLE_RATE)
+        if not len(numbers):
+            raise UserError(f"{corpus.location} has no utterance as long as data.min_seconds. Lower that setting.")
+        if left_out := len(corpus) - len(numbers):
+            log.info("Left out of training, because they are shorter than data.min_seconds: %d utterances", left_out)
+        return numbers
 
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
         if split not in self.labelled:

@@ -59,7 +59,9 @@ class TransformersModel:
 
     @property
     def config(self) -> EncoderConfig:
-        processor = self.json("preprocessor_config.json") or self.json("processor_config.json").get("feature_extractor", {})
+        processor = self.json("preprocessor_config.json") or self.json("processor_config.json").get(
+            "feature_extractor", {}
+        )
         widths = self.settings.get("conv_dim", [512] * len(KERNELS))
         fixed = FIXED | {"conv_dim": widths[:1] * len(KERNELS), "sampling_rate": SAMPLE_RATE}
         for name, value in (self.settings | processor).items():

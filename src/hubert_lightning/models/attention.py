@@ -1,11 +1,14 @@
 """Attention within each utterance of a pack."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import scaled_dot_product_attention as fused_attention
 
-from hubert_lightning.models.dropout import drop
-from hubert_lightning.models.pack import Frames
+from hubert_lightning.models.dropout import Mask
+from hubert_lightning.models.pack import Frames, rounded_length
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
@@ -20,18 +23,71 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropo
 
 @torch.compiler.disable  # compiled, the loop would be specialised on each list of lengths
 def _attend_one_by_one(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
-    kernel = _attend_by_matmul if q.device.type == "cpu" else _attend_fused
+    if q.device.type == "cpu":
+        return _CpuAttention.apply(q, k, v, queries.lengths, keys.lengths, dropout)
     utterances = zip(q.split(queries.lengths), k.split(keys.lengths), v.split(keys.lengths), strict=True)
-    return torch.cat([kernel(*(x.transpose(0, 1) for x in qkv), dropout).transpose(0, 1) for qkv in utterances])  # type: ignore[call-arg]
+    heads_first = ([x.transpose(0, 1)[None] for x in qkv] for qkv in utterances)
+    return torch.cat([fused_attention(*qkv, dropout_p=dropout)[0].transpose(0, 1) for qkv in heads_first])
 
 
-def _attend_fused(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    return functional.scaled_dot_product_attention(q[None], k[None], v[None], dropout_p=dropout)[0]
+def _heads_first(x: Tensor, scale: float = 1.0) -> Tensor:
+    """(frames, heads, size) to (heads, rounded frames, size), scaled, with zeros after the real frames."""
+    padded = x.new_empty(x.shape[1], rounded_length(len(x)), x.shape[2])
+    torch.mul(x.transpose(0, 1), scale, out=padded[:, : len(x)])
+    padded[:, len(x) :] = 0
+    return padded
 
 
-def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    """PyTorch's fused CPU kernel has no dropout, and is slower than this without it."""
-    weights = torch.bmm(q.contiguous() * q.shape[-1] ** -0.5, k.contiguous().mT).softmax(-1)
-    if dropout == 0:
-        return torch.bmm(weights, v.contiguous())
-    return torch.bmm(drop(weights, dropout), v.contiguous()) / (1 - dropout)
+def _split(x: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+    return x[: sum(lengths)].split(lengths)
+
+
+def _blank(like: Tensor, shape: torch.Size, lengths: list[int]) -> Tensor:
+    """To be filled utterance by utterance. Only the spare rows are set."""
+    blank = like.new_empty(shape)
+    blank[sum(lengths) :] = 0
+    return blank
+
+
+def _store(target: Tensor, padded: Tensor, scale: float = 1.0) -> None:
+    torch.mul(padded[:, : len(target)].transpose(0, 1), scale, out=target)
+
+
+class _CpuAttention(torch.autograd.Function):
+    """PyTorch's fused CPU kernel has no dropout, and is slower than plain matrix products even without it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, queries: list[int], keys: list[int], dropout: float
+    ) -> Tensor:
+        output, saved = _blank(q, q.shape, queries), []
+        ctx.shapes, ctx.lengths, ctx.masks = (q.shape, k.shape), (queries, keys), []
+        ctx.q_scale, ctx.kept_scale = q.shape[2] ** -0.5, 1 / (1 - dropout)
+        for target, *qkv in zip(*map(_split, (output, q, k, v), (queries, queries, keys, keys)), strict=True):
+            q, k, v = map(_heads_first, qkv, (ctx.q_scale, 1.0, 1.0))
+            weights = torch.bmm(q, k.mT)
+            weights[..., len(qkv[1]) :] = -math.inf
+            torch.softmax(weights, 2, out=weights)
+            mask = Mask.draw(weights.shape, dropout) if dropout else None
+            _store(target, torch.bmm(mask.apply(weights) if mask else weights, v), ctx.kept_scale)
+            if any(ctx.needs_input_grad):
+                saved += [q, k, v, weights]
+                ctx.masks.append(mask)
+        ctx.save_for_backward(*saved)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (q_shape, k_shape), (queries, keys), saved = ctx.shapes, ctx.lengths, ctx.saved_tensors
+        grads = _blank(grad, q_shape, queries), _blank(grad, k_shape, keys), _blank(grad, k_shape, keys)
+        parts = zip(*map(_split, (grad, *grads), (queries, queries, keys, keys)), strict=True)
+        for number, (output_grad, q_grad, k_grad, v_grad) in enumerate(parts):
+            (q, k, v, weights), mask = saved[4 * number : 4 * number + 4], ctx.masks[number]
+            output_grad = _heads_first(output_grad, ctx.kept_scale)
+            _store(v_grad, torch.bmm((mask.apply(weights) if mask else weights).mT, output_grad))
+            scores_grad = torch.bmm(output_grad, v.mT)
+            scores_grad = mask.apply(scores_grad) if mask else scores_grad
+            torch.ops.aten._softmax_backward_data(scores_grad, weights, 2, weights.dtype, grad_input=scores_grad)
+            _store(q_grad, torch.bmm(scores_grad, k), ctx.q_scale)
+            _store(k_grad, torch.bmm(scores_grad.mT, q))
+        return *grads, None, None, None

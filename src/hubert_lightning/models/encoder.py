@@ -13,7 +13,7 @@ from hubert_lightning.frames import WINDOW
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.dropout import dropout
 from hubert_lightning.models.filterbank import FilterbankFrontend
-from hubert_lightning.models.pack import Frames, Pack
+from hubert_lightning.models.pack import Frames, Pack, with_spare_rows
 from hubert_lightning.models.position import PositionTerm
 from hubert_lightning.models.precision import Precision, autocast
 from hubert_lightning.models.transformer import TransformerLayer
@@ -54,25 +54,34 @@ class Encoder(nn.Module):
         for layer in self.layers:
             layer.compile(dynamic=True, **options)
 
-    def forward(self, pack: Pack, wanted: Frames | None = None) -> tuple[Tensor, Tensor]:
-        """The output at all frames or the `wanted` ones, and the front end's output at the visible frames."""
+    def forward(
+        self, pack: Pack, wanted: Frames | None = None, hidden_channels: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The output at all frames or the `wanted` ones, and the front end's output at the visible frames.
+
+        `hidden_channels` is (utterances, width), True where the transformer's input is set to zero.
+        """
         features = self.frontend(pack)
         if features.requires_grad and self.config.frontend_grad_scale != 1:
             features.register_hook(lambda grad: grad * self.config.frontend_grad_scale)
-        *_, x = self._layer_outputs(features, pack, wanted)
+        *_, x = self._layer_outputs(self._embed(features, pack, hidden_channels), pack, wanted)
         return (self.norm(x) if self.config.norm_first else x), features
 
     def layer_outputs(self, pack: Pack, layers: Sequence[int]) -> Tensor:
         """(frames, len(layers), width): the complete output of each given layer, counted from 1."""
-        outputs = islice(self._layer_outputs(self.frontend(pack), pack), max(layers))
+        outputs = islice(self._layer_outputs(self._embed(self.frontend(pack), pack), pack), max(layers))
         kept = {number: x for number, x in enumerate(outputs, 1) if number in layers}
         return torch.stack([kept[number] for number in layers], 1)
 
     @overload
-    def features(self, waveforms: Sequence[Tensor], layer: int | None = ..., precision: Precision = ...) -> list[Tensor]: ...
+    def features(
+        self, waveforms: Sequence[Tensor], layer: int | None = ..., precision: Precision = ...
+    ) -> list[Tensor]: ...
 
     @overload
-    def features(self, waveforms: Sequence[Tensor], layer: Sequence[int], precision: Precision = ...) -> list[Tensor]: ...
+    def features(
+        self, waveforms: Sequence[Tensor], layer: Sequence[int], precision: Precision = ...
+    ) -> list[Tensor]: ...
 
     @torch.no_grad()
     def features(
@@ -93,25 +102,31 @@ class Encoder(nn.Module):
                 )
         device, dtype = self.mask_vector.device, self.mask_vector.dtype
         with autocast(device, precision):
-            audio = (waveform.to(dtype) for waveform in waveforms)
+            audio = (waveform.to("cpu", dtype) for waveform in waveforms)
             outputs = [x.to(dtype) for x in map_frames(lambda pack: self.layer_outputs(pack, layers), audio, device)]
         return [x.transpose(0, 1) if isinstance(layer, Sequence) else x[:, 0] for x in outputs]
 
-    def _layer_outputs(self, features: Tensor, pack: Pack, wanted: Frames | None = None) -> Iterator[Tensor]:
-        config = self.config
-        visible = dropout(self.projection(self.projection_norm(features)), config.input_dropout, self.training)
+    def _embed(self, features: Tensor, pack: Pack, hidden_channels: Tensor | None = None) -> Tensor:
+        visible = dropout(self.projection(self.projection_norm(features)), self.config.input_dropout, self.training)
         x = self.mask_vector.to(visible.dtype).repeat(len(pack.frames.index), 1)
         x = x.index_copy_(0, pack.visible.index, visible)
+        return x if hidden_channels is None else x.masked_fill(hidden_channels[pack.frames.owner], 0)
+
+    def _layer_outputs(self, x: Tensor, pack: Pack, wanted: Frames | None = None) -> Iterator[Tensor]:
+        config = self.config
         x = x + self.position(x, pack.frames)
-        x = dropout(x if config.norm_first else self.norm(x), config.dropout, self.training)
+        x = with_spare_rows(dropout(x if config.norm_first else self.norm(x), config.dropout, self.training))
         skipped = (torch.rand(config.layers, device="cpu") < config.layer_drop).tolist() if self.training else None
         for number, layer in enumerate(self.layers):
             subset = wanted if number == config.layers - 1 else None
             x = _skip(layer, x, subset) if skipped and skipped[number] else layer(x, pack.frames, subset)
-            yield x
+            yield x[: len((subset or pack.frames).index)]
 
 
 def _skip(layer: nn.Module, x: Tensor, wanted: Frames | None) -> Tensor:
-    """A skipped layer gets zero gradients, so DDP need not search for unused parameters."""
-    x = x if wanted is None else x.index_select(0, wanted.index)
-    return x + 0 * sum(parameter.view(-1)[0] for parameter in layer.parameters())
+    return with_zero_gradients(x if wanted is None else x.index_select(0, wanted.index), layer)
+
+
+def with_zero_gradients(x: Tensor, unused: nn.Module) -> Tensor:
+    """`x`, tied to a module that took no part in it, so that DDP need not search for unused parameters."""
+    return x + 0 * sum(parameter.view(-1)[0] for parameter in unused.parameters())

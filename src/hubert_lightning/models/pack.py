@@ -14,6 +14,17 @@ from hubert_lightning.frames import HOP, count_frames
 BLOCK = 80
 BLOCKS_PER_FRAME = HOP // BLOCK
 BLOCK_OVERHANG = 5  # the first convolution's last window in a block reaches this far into the next
+# oneDNN generates code for each new shape, which can take as long as a small model's step.
+CPU_LENGTH_STEP = 32
+
+
+def rounded_length(length: int) -> int:
+    return -(-length // CPU_LENGTH_STEP) * CPU_LENGTH_STEP
+
+
+def with_spare_rows(x: Tensor) -> Tensor:
+    """On a CPU, add rows of zeros that bring the length to one of a few. They attend to nothing and are dropped."""
+    return torch.cat([x, x.new_zeros(rounded_length(len(x)) - len(x), *x.shape[1:])]) if x.device.type == "cpu" else x
 
 
 class Tensors:

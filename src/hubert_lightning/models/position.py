@@ -29,7 +29,9 @@ class PositionTerm(nn.Module):
         places = frames.index + gap * frames.owner
         spaced = x.new_zeros(length + kernel - 1, x.shape[1], dtype=dtype).index_copy_(0, places + gap, x.to(dtype))
         weight = self.direction * (self.gain * self.direction.square().sum((0, 1)).rsqrt())
-        return functional.gelu(_GroupedConv.apply(spaced, weight.to(dtype)).index_select(0, places) + self.bias.to(dtype))
+        return functional.gelu(
+            _GroupedConv.apply(spaced, weight.to(dtype)).index_select(0, places) + self.bias.to(dtype)
+        )
 
 
 def _convolve(x: Tensor, weight: Tensor, padding: int = 0) -> Tensor:

@@ -65,7 +65,10 @@ class Predictor(nn.Module):
             x, features = self.encoder(pack, wanted=pack.masked)
         sums |= self._score("masked", x, units, pack.masked)
 
-        terms = [("masked", objective.masked_weight, pack.masked), ("unmasked", objective.unmasked_weight, pack.visible)]
+        terms = [
+            ("masked", objective.masked_weight, pack.masked),
+            ("unmasked", objective.unmasked_weight, pack.visible),
+        ]
         terms = [term for term in terms if term[1] > 0]
         counts = torch.stack([frames.bounds.diff() for _, _, frames in terms]).sum(0)  # (utterances,)
         # Each utterance's mean square counts as often as its frames in the loss, however utterances are packed.
@@ -87,5 +90,7 @@ class Predictor(nn.Module):
             correct.append((predictions == targets).sum())
             for name, ids in (("targets", targets), ("predictions", predictions)):
                 # A histogram. `bincount` would wait for the GPU.
-                sums[f"{kind}_{name}_{number}"] = ids.new_zeros(logits.shape[1]).index_add_(0, ids, torch.ones_like(ids))
+                sums[f"{kind}_{name}_{number}"] = ids.new_zeros(logits.shape[1]).index_add_(
+                    0, ids, torch.ones_like(ids)
+                )
         return sums | {f"{kind}_loss": torch.stack(losses), f"{kind}_correct": torch.stack(correct)}

@@ -6,7 +6,7 @@ from torch.nn import functional
 from hubert_lightning.models.attention import attend
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.dropout import dropout
-from hubert_lightning.models.pack import Frames
+from hubert_lightning.models.pack import Frames, with_spare_rows
 
 
 class TransformerLayer(nn.Module):
@@ -24,12 +24,13 @@ class TransformerLayer(nn.Module):
             nn.init.zeros_(linear.bias)
 
     def forward(self, x: Tensor, frames: Frames, wanted: Frames | None = None) -> Tensor:
-        """(frames, width) to the same, or to the `wanted` frames alone."""
+        """(frames, width) to the same, or to the `wanted` frames alone. Spare rows may follow the frames."""
         config = self.config
         source = self.attention_norm(x) if config.norm_first else x
         q, k, v = self.qkv(source).unflatten(1, (3, config.heads, -1)).unbind(1)
         if wanted is not None:
-            x, q = x.index_select(0, wanted.index), q.index_select(0, wanted.index)
+            rows = with_spare_rows(wanted.index)
+            x, q = x.index_select(0, rows), q.index_select(0, rows)
         attended = attend(q, k, v, wanted or frames, frames, config.attention_dropout if self.training else 0.0)
         x = x + dropout(self.attention_out(attended.flatten(1)), config.dropout, self.training)
         if config.norm_first:

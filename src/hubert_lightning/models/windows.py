@@ -9,32 +9,33 @@ from torch import Tensor
 from hubert_lightning.frames import FRAME_RATE, HOP, count_frames, count_samples
 from hubert_lightning.models.pack import Pack
 
-WINDOW_FRAMES = 40 * FRAME_RATE  # longer utterances are encoded in windows of this size
-CONTEXT_FRAMES = 4 * FRAME_RATE  # a window's edges serve only as context
+WINDOW_FRAMES = 40 * FRAME_RATE  # longer utterances are encoded in windows of this size, each normalised alone
+CONTEXT_FRAMES = 4 * FRAME_RATE  # where windows meet, this much of each serves only as context
 CPU_PACK_FRAMES = 30 * FRAME_RATE  # small enough to stay in cache
 GPU_PACK_FRAMES = 400 * FRAME_RATE
+
+Audio = Tensor | Iterable[Tensor]  # a waveform, whole or in successive blocks
 
 
 @dataclass(frozen=True)
 class _Window:
     audio: Tensor
-    utterance: Tensor
     kept: slice
     is_last: bool
 
 
-def _windows(utterance: Tensor) -> Iterator[_Window]:
-    total, done = count_frames(len(utterance)), 0
-    while done < total:
-        first = max(0, min(done - CONTEXT_FRAMES, total - WINDOW_FRAMES))
-        is_last = first + WINDOW_FRAMES >= total
-        end = total if is_last else first + WINDOW_FRAMES - CONTEXT_FRAMES
-        audio = utterance[first * HOP : None if is_last else count_samples(first + WINDOW_FRAMES)]
-        yield _Window(audio, utterance, slice(done - first, end - first), is_last)
-        done = end
+def _windows(utterance: Audio) -> Iterator[_Window]:
+    held, first = None, 0
+    for block in [utterance] if isinstance(utterance, Tensor) else utterance:
+        held = block if held is None else torch.cat([held, block])
+        while count_frames(len(held)) > WINDOW_FRAMES:
+            yield _Window(held[: count_samples(WINDOW_FRAMES)], slice(first, -CONTEXT_FRAMES), is_last=False)
+            held, first = held[(WINDOW_FRAMES - 2 * CONTEXT_FRAMES) * HOP :], CONTEXT_FRAMES
+    assert held is not None
+    yield _Window(held, slice(first, None), is_last=True)
 
 
-def _packs(utterances: Iterable[Tensor], budget: int) -> Iterator[Sequence[_Window]]:
+def _packs(utterances: Iterable[Audio], budget: int) -> Iterator[Sequence[_Window]]:
     windows: list[_Window] = []
     filled = 0
     for utterance in utterances:
@@ -49,13 +50,26 @@ def _packs(utterances: Iterable[Tensor], budget: int) -> Iterator[Sequence[_Wind
         yield windows
 
 
-def map_frames(function: Callable[[Pack], Tensor], utterances: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """Apply a function that gives a row per frame of a pack. Yields each utterance's rows, in order."""
-    pieces = []
-    for windows in _packs(utterances, CPU_PACK_FRAMES if device.type == "cpu" else GPU_PACK_FRAMES):
-        pack = Pack.of([window.audio for window in windows], uncropped=[window.utterance for window in windows])
+def map_windows(
+    function: Callable[[Pack], Tensor],
+    utterances: Iterable[Audio],
+    device: torch.device,
+    pack_frames: int | None = None,
+) -> Iterator[tuple[Tensor, bool]]:
+    """Apply a function that gives a row per frame of a pack. Yields runs of rows, and whether each ends its utterance."""
+    for windows in _packs(utterances, pack_frames or (CPU_PACK_FRAMES if device.type == "cpu" else GPU_PACK_FRAMES)):
+        pack = Pack.of([window.audio for window in windows])
         for window, rows in zip(windows, function(pack.to(device)).split(pack.frames.lengths), strict=True):
-            pieces.append(rows[window.kept])
-            if window.is_last:
-                yield torch.cat(pieces)
-                pieces = []
+            yield rows[window.kept], window.is_last
+
+
+def map_frames(
+    function: Callable[[Pack], Tensor], utterances: Iterable[Audio], device: torch.device
+) -> Iterator[Tensor]:
+    """As `map_windows`, yielding each utterance's rows together."""
+    pieces = []
+    for rows, is_last in map_windows(function, utterances, device):
+        pieces.append(rows)
+        if is_last:
+            yield torch.cat(pieces)
+            pieces = []

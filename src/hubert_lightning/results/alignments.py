@@ -88,7 +88,11 @@ def _ctm_fields(line: str) -> list[str]:
 def _read_textgrids(path: Path) -> Iterator[Interval]:
     from praatio import textgrid
 
-    files = [file for file in sorted(path.rglob("[!.]*")) if file.suffix.lower() == ".textgrid"] if path.is_dir() else [path]
+    files = (
+        [file for file in sorted(path.rglob("[!.]*")) if file.suffix.lower() == ".textgrid"]
+        if path.is_dir()
+        else [path]
+    )
     for file in files:
         try:
             grid = textgrid.openTextgrid(str(file), includeEmptyIntervals=True, reportingMode="silence")

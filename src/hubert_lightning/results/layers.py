@@ -1,6 +1,5 @@
 """Scoring every layer of a model in one pass."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -49,18 +48,15 @@ def sweep(
     """
     where, audio, alignments = choose_devices(device)[0], Corpus(corpus), read_alignments(phones)
     encoder = for_inference(load_encoder(model), where, precision)
-    chosen, num_frames = {}, 0
-    for number in np.random.default_rng(seed).permutation(len(audio)):
-        name = json.loads(next(audio.samples(number[None]))["json"])["id"]
-        if name in alignments.spans:
-            chosen[number], num_frames = name, num_frames + count_frames(audio.num_samples[number])
-        if num_frames >= minutes * 60 * FRAME_RATE:
-            break
-    if num_frames < clusters:
+    ids = {number: entry["id"] for number, entry in enumerate(audio.metadata()) if entry["id"] in alignments.spans}
+    order = np.random.default_rng(seed).permutation(np.array(list(ids), dtype=int))
+    lengths = count_frames(audio.num_samples[order])
+    chosen = np.sort(order[lengths.cumsum() - lengths < minutes * 60 * FRAME_RATE])
+    if (num_frames := count_frames(audio.num_samples[chosen]).sum()) < clusters:
         raise UserError(f"{phones} aligns only {num_frames} frames of {corpus}. Check that their ids match.")
 
     layers, outputs = range(1, encoder.config.layers + 1), []
-    waveforms = (torch.from_numpy(utterance.audio) for utterance in audio.read(np.array(list(chosen))))
+    waveforms = (torch.from_numpy(utterance.audio) for utterance in audio.read(chosen))
     with torch.no_grad(), autocast(where, precision), Progress("features", len(chosen), "utterances") as progress:
         for output in map_frames(lambda pack: encoder.layer_outputs(pack, layers), waveforms, where):
             outputs.append(output.cpu())
@@ -72,6 +68,6 @@ def sweep(
         require_finite(frames)
         centroids, _ = KMeans(clusters, seed=seed).fit(frames.numpy(), use_gpu=where.type == "cuda")
         units = nearest(frames, torch.from_numpy(centroids)).split([len(x) for x in each])
-        sequences = (UnitSequence(name, ids.numpy()) for name, ids in zip(chosen.values(), units, strict=True))
+        sequences = (UnitSequence(ids[number], found.numpy()) for number, found in zip(chosen, units, strict=True))
         rows.append({"layer": layer, **scores(count_pairs(sequences, alignments, clusters)[0])})
     return rows

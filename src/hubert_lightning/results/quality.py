@@ -11,7 +11,6 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.frames import FRAME_RATE
 from hubert_lightning.results.alignments import ALIGNMENT_RATE, UNALIGNED, Alignments, read_alignments
 
-
 MAX_OVERRUN_SECONDS = 1.0
 
 
@@ -23,7 +22,9 @@ def evaluate(labels: str, phones: Path) -> dict[str, Any]:
         phones: A CTM file, or a folder of TextGrids. Utterances that it lacks are left out.
     """
     label_set = LabelSet(labels)
-    joint, utterances = count_pairs(label_set.read(range(len(label_set))), read_alignments(phones), len(label_set.counts))
+    joint, utterances = count_pairs(
+        label_set.read(range(len(label_set))), read_alignments(phones), len(label_set.counts)
+    )
     return {**scores(joint), "utterances": utterances, "unaligned_utterances": len(label_set) - utterances}
 
 

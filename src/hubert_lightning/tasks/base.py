@@ -12,6 +12,7 @@ from hubert_lightning.data.batch import Batch
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import require_same_settings
 from hubert_lightning.interop.checkpoint import FORMAT_VERSION, SECTION
+from hubert_lightning.training.tracking import Tracker
 
 MAX_SKIPS_IN_A_ROW = 10
 
@@ -59,6 +60,10 @@ class Task(LightningModule, ABC):
     @property
     def data(self) -> Any:
         return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    @property
+    def tracker(self) -> Tracker | None:
+        return next((logger for logger in self.loggers if isinstance(logger, Tracker)), None)
 
     def configure_model(self) -> None:
         if self.network is None and self._trainer is not None and not self.trainer.ckpt_path:
@@ -118,6 +123,8 @@ class Task(LightningModule, ABC):
         return {f"train/{name}": value for name, value in metrics.items()}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        if batch_idx == 0 and self.tracker:
+            self.tracker.offer_audio(dict(zip(batch.ids, batch.pack.waveforms, strict=True)), self.global_step)
         _add(self._evaluation, {name: total * (not batch.is_filler) for name, total in self.sums(batch).items()})
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:

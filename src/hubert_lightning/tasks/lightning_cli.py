@@ -11,6 +11,7 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from hubert_lightning.data.packed import PackedData
+from hubert_lightning.data.transcripts import TranscriptData
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import write_text
@@ -18,10 +19,14 @@ from hubert_lightning.interop.checkpoint import SECTION, find_checkpoint, read_c
 from hubert_lightning.settings import find_settings, one_line_errors, read_settings
 from hubert_lightning.tasks.base import Task
 from hubert_lightning.tasks.masked_prediction import MaskedPrediction
+from hubert_lightning.tasks.recognition import Recognition
 from hubert_lightning.training.predictions import PredictionWriter
 from hubert_lightning.training.trainer import Trainer
 
-TASKS: dict[str, tuple[type[Task], type[PackedData]]] = {MaskedPrediction.name: (MaskedPrediction, UnitData)}
+TASKS: dict[str, tuple[type[Task], type[PackedData]]] = {
+    MaskedPrediction.name: (MaskedPrediction, UnitData),
+    Recognition.name: (Recognition, TranscriptData),
+}
 
 # Lightning's advice on these does not apply: worker counts and lengths are chosen, and the weights are ours.
 NOISE = (".*does not have many workers", ".*LeafSpec", ".*args parameter is intended", ".*`srun` command is available")
@@ -38,14 +43,18 @@ def run_lightning(command: str, arguments: list[str]) -> None:
     scout.add_argument("--ckpt_path")
     scout.add_argument("-c", "--config", action="append", default=[])
     found, _ = scout.parse_known_args(arguments)
-    configs = {name: read_settings(find_settings("models", name)) for name in found.config}
+    configs = {name: read_settings(find_settings(name, ("models", "finetune"))) for name in found.config}
     chosen = {name: config[name] for config in configs.values() for name in ("task", "ckpt_path") if config.get(name)}
     chosen |= {name: value for name, value in vars(found).items() if value}
-    arguments = [_with_config_read(before, word, configs) for before, word in zip(["", *arguments], arguments, strict=False)]
+    arguments = [
+        _with_config_read(before, word, configs) for before, word in zip(["", *arguments], arguments, strict=False)
+    ]
 
     if chosen.get("ckpt_path", "last") != "last":
         if not (path := find_checkpoint(Path(chosen["ckpt_path"]))):
-            raise UserError(f"--ckpt_path: {chosen['ckpt_path']} is not a checkpoint, or a folder with a finished model.")
+            raise UserError(
+                f"--ckpt_path: {chosen['ckpt_path']} is not a checkpoint, or a folder with a finished model."
+            )
         stored = read_checkpoint(path)[SECTION]
         chosen.setdefault("task", stored["task"])
         # The checkpoint's settings come first, so that the command line still has the last word.

@@ -75,7 +75,9 @@ class MaskedPrediction(Task):
             self._build(Encoder(EncoderConfig(**stored["encoder"])), stored["targets"])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), betas=(0.9, 0.98), eps=1e-6, weight_decay=self.weight_decay, fused=True)
+        return torch.optim.AdamW(
+            self.parameters(), betas=(0.9, 0.98), eps=1e-6, weight_decay=self.weight_decay, fused=True
+        )
 
     def learning_rate_at(self, step: int) -> float:
         return self.learning_rate * rise_and_fall(step, self.trainer.max_steps, self.warmup_share)

@@ -17,6 +17,7 @@ from hubert_lightning.files import atomic_write, remove_partials
 from hubert_lightning.interop.checkpoint import MODEL_FILE, read_checkpoint
 from hubert_lightning.signals import STOP_SIGNALS, received_signals, record_signals
 from hubert_lightning.slurm import requeue_if_due
+from hubert_lightning.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,9 @@ class AtomicCheckpointIO(CheckpointIO):
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise UserError(f"Could not save {path}: {cause}. The previous checkpoint is unharmed.") from error
 
-    def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
         return read_checkpoint(Path(path), mapped=False)
 
     def remove_checkpoint(self, path: str | Path) -> None:
@@ -93,6 +96,9 @@ class Checkpoints(Callback):
             self._save(trainer)
         if trainer.global_step >= trainer.max_steps or trainer.should_stop:
             trainer.save_checkpoint(folder / MODEL_FILE, weights_only=True)
+            for logger in trainer.loggers:
+                if isinstance(logger, Tracker) and logger.config.upload_model:
+                    logger.log_file(folder / MODEL_FILE, "model")
         if trainer.is_global_zero:
             self._prune(folder)
 

@@ -15,11 +15,13 @@ from urllib.parse import urlparse
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from hubert_lightning.files import write_text
+from hubert_lightning.files import write_json, write_text
+from hubert_lightning.frames import SAMPLE_RATE
 
 log = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
+CLIPS = 4
 STEP_KEY = "trainer/global_step"
 
 
@@ -63,6 +65,7 @@ class Tracker(Logger):
         super().__init__()
         self.folder, self.config = folder, config
         self._run: Any = None
+        self._has_audio = False
 
     @property
     def name(self) -> str:
@@ -100,6 +103,26 @@ class Tracker(Logger):
             file.write(json.dumps(row) + "\n")
         if self.experiment:
             self.experiment.log(row)  # with `step=`, wandb would drop the steps repeated after a crash
+
+    @rank_zero_only
+    def log_table(self, key: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
+        write_json(
+            self.folder / f"{key.replace('/', '-')}.json", [dict(zip(columns, row, strict=True)) for row in rows]
+        )
+        if self.experiment:
+            import wandb
+
+            self.experiment.log({STEP_KEY: step, key: wandb.Table(list(columns), rows)})
+
+    @rank_zero_only
+    def offer_audio(self, clips: Mapping[str, Any], step: int) -> None:
+        """Uploaded once, and only on request."""
+        if self.config.upload_audio and not self._has_audio and self.experiment:
+            import wandb
+
+            audio = [wandb.Audio(clip.cpu().numpy(), SAMPLE_RATE, name) for name, clip in list(clips.items())[:CLIPS]]
+            self.experiment.log({STEP_KEY: step, "valid/audio": audio})
+            self._has_audio = True
 
     @rank_zero_only
     def log_file(self, path: Path, kind: str) -> None:

@@ -71,7 +71,9 @@ class Codebook:
     def save(self, path: Path) -> None:
         tensors = {FEATURES_PREFIX + name: tensor.contiguous() for name, tensor in self.features.weights.items()}
         with atomic_write(path) as file:
-            file.write(safetensors.torch.save({"centroids": self.centroids, **tensors}, {HEADER_KEY: json.dumps(self.header)}))
+            file.write(
+                safetensors.torch.save({"centroids": self.centroids, **tensors}, {HEADER_KEY: json.dumps(self.header)})
+            )
 
     def labeller(self, device: torch.device, precision: Precision) -> Extractor:
         """A function from waveforms to their unit ids. The features never leave the device."""

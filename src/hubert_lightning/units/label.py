@@ -58,7 +58,9 @@ def label(
 class _Job:
     """A thread per device takes shards until none is left. A shard's packs depend on nothing but the shard."""
 
-    def __init__(self, corpus: Corpus, codebook: Codebook, writer: ShardWriter, shards: list[int], threads: int) -> None:
+    def __init__(
+        self, corpus: Corpus, codebook: Codebook, writer: ShardWriter, shards: list[int], threads: int
+    ) -> None:
         self.corpus, self.codebook, self.writer, self.threads = corpus, codebook, writer, threads
         self.progress = Progress("label", sum(len(corpus.utterances_of(shard)) for shard in shards), "utterances")
         self._shards = iter(shards)

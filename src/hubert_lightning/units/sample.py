@@ -62,7 +62,9 @@ def gather(draws: Sequence[Draw], extract: Extractor, width: int, threads: int) 
     total = sum(int(each.fitted.sum()) for each in draws)
     needed, memory = 4 * total * width, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > 0.8 * memory:
-        raise UserError(f"The sample takes {needed / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f}. Lower --sample.")
+        raise UserError(
+            f"The sample takes {needed / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f}. Lower --sample."
+        )
     fitted, held_out, filled = torch.empty(total, width), [], 0
     with Progress("features", sum(len(each.numbers) for each in draws), "utterances") as progress:
         for each in draws:

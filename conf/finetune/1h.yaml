@@ -1,0 +1,9 @@
+# wav2vec 2.0's settings for this amount of transcribed speech, which HuBERT's paper starts from.
+task: ctc
+model:
+  learning_rate: 5.0e-5
+  freeze_steps: 10000
+  channel_mask_probability: 0.25
+  regularisation: {layer_drop: 0.1}
+data: {batch_seconds: 1600, pack_seconds: 200, mask_probability: 0.65}
+trainer: {max_steps: 13000, val_check_interval: 1000}

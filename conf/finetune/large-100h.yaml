@@ -1,0 +1,9 @@
+# wav2vec 2.0's settings for this amount of transcribed speech, which HuBERT's paper starts from.
+task: ctc
+model:
+  learning_rate: 3.0e-5
+  freeze_steps: 10000
+  channel_mask_probability: 0.5
+  regularisation: {layer_drop: 0.1}
+data: {batch_seconds: 1600, pack_seconds: 50, mask_probability: 0.5}
+trainer: {max_steps: 80000, val_check_interval: 1000}

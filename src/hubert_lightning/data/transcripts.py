@@ -1,0 +1,94 @@
+"""The DataModule for recognition."""
+
+import logging
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.masks import span_mask
+from hubert_lightning.data.packed import PackedData
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import count_frames
+from hubert_lightning.models.pack import Pack
+from hubert_lightning.models.vocabulary import Kind, Vocabulary, spell, tidy
+
+log = logging.getLogger(__name__)
+
+IDS_SHOWN = 20
+
+
+class TranscriptData(PackedData):
+    def __init__(
+        self, symbols: Kind = "characters", mask_probability: float = 0.65, mask_span: int = 10, **kwargs: Any
+    ) -> None:
+        """Whole utterances with their transcripts. None is cropped, so a pack holds pack_seconds on average.
+
+        Args:
+            symbols: What the model writes: the transcripts' characters, or their space-separated phones.
+            mask_probability: The share of training frames that would be masked if spans never overlapped.
+            mask_span: Frames in a masked span.
+        """
+        super().__init__(**kwargs)
+        if not 0 <= mask_probability <= mask_span or mask_span < 1:
+            raise UserError("data.mask_span must be above 0, and mask_probability from 0 to mask_span.")
+        self.symbols, self.mask_probability, self.mask_span = symbols, mask_probability, mask_span
+        for corpus in (*self.corpora["train"], *self.corpora["valid"]):
+            _require_transcripts(corpus)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """From the training transcripts, until a trained model sets its own."""
+        texts = (entry.get("text", "") for corpus in self.corpora["train"] for entry in corpus.metadata())
+        return Vocabulary.of(texts, self.symbols)
+
+    @property
+    def batch_settings(self) -> dict[str, Any]:
+        names = ("symbols", "mask_probability", "mask_span")
+        return super().batch_settings | {name: getattr(self, name) for name in names}
+
+    def trainable(self, corpus: Corpus) -> np.ndarray:
+        faults = [
+            self._fault(entry.get("text"), frames)
+            for entry, frames in zip(corpus.metadata(), count_frames(corpus.num_samples), strict=True)
+        ]
+        for fault in sorted(set(faults) - {""}):
+            ids = [entry["id"] for entry, found in zip(corpus.metadata(), faults, strict=True) if found == fault]
+            shown = ", ".join(ids[:IDS_SHOWN]) + ", ..." * (len(ids) > IDS_SHOWN)
+            if all(faults):
+                raise UserError(f"No utterance of {corpus.location} can be trained on: {len(ids)} {fault} ({shown}).")
+            log.warning("Left out of training, because they %s (%d): %s", fault, len(ids), shown)
+        return np.flatnonzero([not fault for fault in faults])
+
+    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
+        _require_transcripts(self.corpora[split][corpus])
+        utterances = list(self.corpora[split][corpus].read(numbers))
+        probability = self.mask_probability if split == "train" else 0
+        masks = [span_mask(count_frames(len(each.audio)), probability, self.mask_span, rng) for each in utterances]
+        texts = [tidy(each.metadata["text"]) if "text" in each.metadata else None for each in utterances]
+        spellings = [self.vocabulary.encode(text or "") for text in texts]
+        return Batch(
+            pack=Pack.of([torch.from_numpy(each.audio) for each in utterances], np.concatenate(masks)),
+            targets=torch.tensor([number for spelling in spellings for number in spelling], dtype=torch.long),
+            ids=[each.metadata["id"] for each in utterances],
+            seed=int(rng.integers(1 << 62)),
+            texts=texts,
+            target_lengths=[len(spelling) for spelling in spellings],
+        )
+
+    def _fault(self, text: str | None, frames: int) -> str:
+        if not text:
+            return "have no transcript"
+        symbols = spell(text, self.symbols)
+        if len(symbols) + sum(a == b for a, b in pairwise(symbols)) > frames:  # CTC needs a blank between repeats
+            return "have too few frames for their transcripts"
+        return "are longer than data.pack_seconds" if frames > self.pack_frames else ""
+
+
+def _require_transcripts(corpus: Corpus) -> None:
+    if not corpus.header["transcribed"]:
+        raise UserError(f"{corpus.location} has no transcripts. Prepare it from a source that has them.")

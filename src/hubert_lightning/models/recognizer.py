@@ -1,0 +1,24 @@
+"""An encoder with a linear CTC head."""
+
+import torch
+from torch import Tensor, nn
+
+from hubert_lightning.models.encoder import Encoder, with_zero_gradients
+from hubert_lightning.models.pack import Pack
+from hubert_lightning.models.precision import at_least_fp32
+from hubert_lightning.models.vocabulary import Vocabulary
+
+
+class Recognizer(nn.Module):
+    def __init__(self, encoder: Encoder, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.encoder, self.vocabulary = encoder, vocabulary
+        self.head = nn.Linear(encoder.config.width, len(vocabulary.symbols))
+        nn.init.xavier_uniform_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def forward(self, pack: Pack, hidden_channels: Tensor | None = None, frozen: bool = False) -> Tensor:
+        """(frames, symbols) log probabilities. With `frozen`, only the head learns."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+            x, _ = self.encoder(pack, hidden_channels=hidden_channels)
+        return at_least_fp32(self.head(with_zero_gradients(x, self.encoder) if frozen else x)).log_softmax(1)

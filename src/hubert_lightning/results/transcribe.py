@@ -1,0 +1,63 @@
+"""Speech to text."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hubert_lightning.devices import choose_devices
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import FRAME_RATE
+from hubert_lightning.interop.loading import load_recognizer
+from hubert_lightning.models.pack import Pack
+from hubert_lightning.models.precision import Precision, autocast, for_inference
+from hubert_lightning.models.windows import map_windows
+from hubert_lightning.results.audio_files import stream_files
+from hubert_lightning.results.beam_search import BeamSearch
+
+
+def transcribe(
+    model: str,
+    files: list[str],
+    lm: Path | None = None,
+    lexicon: Path | None = None,
+    beam: int = 100,
+    lm_weight: float = 2.0,
+    word_score: float = -1.0,
+    batch_seconds: float | None = None,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> Iterator[dict[str, Any]]:
+    """Print a line per file: its path, a tab and its text. With --json, each line also has word times in seconds.
+
+    Args:
+        model: A fine-tuned model: a checkpoint, a run folder, or a Hugging Face name or folder.
+        files: Audio files of any length.
+        lm: A word n-gram model, in ARPA or KenLM form, for beam search. Without it, decoding is greedy.
+        lexicon: The words to search among, one per line. By default those of the ARPA file.
+        beam: Hypotheses kept at each frame.
+        lm_weight: Multiplies the language model's log10 probability.
+        word_score: Added for each word.
+        batch_seconds: Audio encoded at once. It changes speed and memory, not the text.
+        device: auto, cpu, cuda or cuda:N.
+        precision: `auto` is bf16 where the device has instructions for it.
+    """
+    if lexicon and not lm:
+        raise UserError("--lexicon is for beam search. Give --lm too.")
+    where, audio = choose_devices(device)[0], stream_files(files)
+    recognizer = for_inference(load_recognizer(model), where, precision)
+    search = BeamSearch(recognizer.vocabulary, lm, lexicon, beam, lm_weight, word_score) if lm else None
+
+    def encode(pack: Pack) -> Tensor:
+        with torch.no_grad(), autocast(where, precision):
+            return recognizer(pack)
+
+    names, path = iter(files), []
+    for scores, is_last in map_windows(encode, audio, where, round((batch_seconds or 0) * FRAME_RATE)):
+        path += search.advance(scores.cpu(), is_last) if search else scores.argmax(1).tolist()
+        if is_last:
+            words, path = recognizer.vocabulary.words(path), []
+            times = [{"word": text, "start": start / FRAME_RATE, "end": end / FRAME_RATE} for text, start, end in words]
+            yield {"path": next(names), "text": " ".join(word.text for word in words), "words": times}

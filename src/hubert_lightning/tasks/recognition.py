@@ -1,0 +1,161 @@
+"""Fine-tuning for recognition with CTC."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import jiwer
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.masks import span_mask
+from hubert_lightning.interop.loading import load_encoder
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.recognizer import Recognizer
+from hubert_lightning.models.vocabulary import Vocabulary
+from hubert_lightning.models.windows import map_frames
+from hubert_lightning.tasks.base import Sums, Task
+from hubert_lightning.tasks.schedules import three_stages
+
+log = logging.getLogger(__name__)
+
+EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Regularisation:
+    """These replace the pre-trained encoder's own rates."""
+
+    input_dropout: float = 0.0
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    ffn_dropout: float = 0.1
+    layer_drop: float = 0.1
+
+
+class Recognition(Task):
+    name = "ctc"
+
+    def __init__(
+        self,
+        init_from: str | None = None,
+        encoder: EncoderConfig = EncoderConfig(),
+        regularisation: Regularisation = Regularisation(),
+        channel_mask_probability: float = 0.5,
+        channel_mask_span: int = 64,
+        freeze_steps: int = 10_000,
+        learning_rate: float = 5e-5,
+        warmup_share: float = 0.1,
+        hold_share: float = 0.4,
+        clip_norm: float | None = None,
+        compile: bool | None = None,
+    ) -> None:
+        """Train a new linear head, and then the transformer too. The defaults are for 10 hours of transcripts.
+
+        Args:
+            init_from: The model whose encoder is fine-tuned. Its convolutions stay frozen.
+            encoder: Without `init_from`, the shape of an encoder to train from scratch.
+            regularisation: Dropout and layer drop.
+            channel_mask_probability: The share of channels that would be zeroed if spans never overlapped.
+            channel_mask_span: Channels in a zeroed span.
+            freeze_steps: Updates in which only the head learns.
+            learning_rate: The peak rate.
+            warmup_share: The share of the updates over which the rate rises.
+            hold_share: The share for which it then stays at its peak, before it decays.
+            clip_norm: The largest gradient norm.
+            compile: Whether to compile the layers for training. By default, only on a GPU.
+        """
+        super().__init__(clip_norm, compile)
+        self.init_from, self.encoder_config, self.regularisation = init_from, encoder, regularisation
+        self.channel_masks, self.freeze_steps = (channel_mask_probability, channel_mask_span), freeze_steps
+        self.learning_rate, self.stage_shares = learning_rate, (warmup_share, hold_share)
+        self._examples: list[list[str]] = []
+        self.save_hyperparameters()
+        self.hparams.update(encoder=asdict(encoder), regularisation=asdict(regularisation))
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"vocabulary": asdict(self.network.vocabulary)}
+
+    def build(self) -> None:
+        rates = asdict(self.regularisation)
+        if self.init_from:
+            given = load_encoder(self.init_from)
+            encoder = Encoder.from_weights(replace(given.config, frontend_grad_scale=0, **rates), given.state_dict())
+            log.info("Starting from the encoder of %s. The head, optimiser and step are new.", self.init_from)
+        else:
+            encoder = Encoder(replace(self.encoder_config, **rates))
+        self.network = Recognizer(encoder.train(), self.data.vocabulary)
+
+    def rebuild(self, stored: dict[str, Any]) -> None:
+        vocabulary = Vocabulary(**stored["vocabulary"])
+        if self._trainer is not None:
+            self.data.vocabulary = vocabulary
+        if self.network is None:
+            self.network = Recognizer(Encoder(EncoderConfig(**stored["encoder"])), vocabulary)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return torch.optim.Adam(learning, betas=(0.9, 0.98), eps=1e-8, fused=True)
+
+    def learning_rate_at(self, step: int) -> float:
+        return self.learning_rate * three_stages(step, self.trainer.max_steps, *self.stage_shares)
+
+    def sums(self, batch: Batch) -> Sums:
+        lengths = batch.pack.frames.lengths
+        frozen = self.training and self.global_step < self.freeze_steps
+        log_probabilities = self.network(batch.pack, self._hidden_channels(batch) if self.training else None, frozen)
+        padded = pad_sequence(log_probabilities.split(lengths))
+        # Training has left out what cannot be aligned. In validation it still counts towards the error rates.
+        losses = functional.ctc_loss(padded, batch.targets, lengths, batch.target_lengths, 0, "none", True)  # type: ignore[arg-type]
+        if self.training:
+            return {"loss": losses.sum(), "count": losses.new_full((), len(losses))}
+        scored = [number for number, text in enumerate(batch.texts) if text is not None]
+        paths = log_probabilities.argmax(1).cpu().split(lengths)
+        rows = [[batch.ids[n], batch.texts[n] or "", self.network.vocabulary.decode(paths[n].tolist())] for n in scored]
+        self._examples += rows[: EXAMPLES - len(self._examples)]
+        counts = {"count": len(rows)} | count_errors([row[1] for row in rows], [row[2] for row in rows])
+        return {"loss": losses[scored].sum()} | {name: losses.new_tensor(count) for name, count in counts.items()}
+
+    def metrics(self, sums: Sums) -> dict[str, float]:
+        metrics = {"loss": sums["loss"] / sums["count"], "utterances": sums["count"]}
+        if "words" in sums:
+            metrics |= {
+                "wer": sums["word_errors"] / sums["words"],
+                "cer": sums["character_errors"] / sums["characters"],
+            }
+        return {name: float(value) for name, value in metrics.items()}
+
+    def on_validation_end(self) -> None:
+        examples, self._examples = self._examples, []
+        for name, reference, hypothesis in examples[:1]:
+            log.info("%s: %r for %r", name, hypothesis, reference)
+        if tracker := self.tracker:
+            tracker.log_table("valid/transcripts", ["id", "reference", "hypothesis"], examples, self.global_step)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, str]:
+        paths = map_frames(
+            lambda pack: self.network(pack).argmax(1), (audio.cpu() for audio in batch["audio"]), self.device
+        )
+        return {
+            name: self.network.vocabulary.decode(path.tolist()) for name, path in zip(batch["ids"], paths, strict=True)
+        }
+
+    def _hidden_channels(self, batch: Batch) -> Tensor:
+        rng, width = np.random.default_rng(batch.seed), self.network.encoder.config.width
+        masks = [span_mask(width, *self.channel_masks, rng, min_spans=0) for _ in batch.ids]
+        return torch.from_numpy(np.stack(masks)).to(self.device, non_blocking=True)
+
+
+def count_errors(references: list[str], hypotheses: list[str]) -> dict[str, int]:
+    counts = {}
+    for unit, compare in (("word", jiwer.process_words), ("character", jiwer.process_characters)):
+        edits: Any = compare(references or [""], hypotheses or [""])
+        counts[f"{unit}_errors"] = edits.substitutions + edits.deletions + edits.insertions
+        counts[f"{unit}s"] = edits.substitutions + edits.deletions + edits.hits
+    return counts
