@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import read_json, require_format
+from hubert_lightning.interop.source import CtcHead, Source
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.vocabulary import Vocabulary
 
 SECTION = "hubert"
 FORMAT_VERSION = 1
@@ -42,10 +44,24 @@ def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
     return checkpoint
 
 
-def encoder_of(checkpoint: dict[str, Any]) -> Encoder:
-    weights = {
-        name.removeprefix(ENCODER_PREFIX): tensor.clone()  # a mapped file may be pruned or replaced while in use
-        for name, tensor in checkpoint["state_dict"].items()
-        if name.startswith(ENCODER_PREFIX)
-    }
-    return Encoder.from_weights(EncoderConfig(**checkpoint[SECTION]["encoder"]), weights)
+class OurModel(Source):
+    def __init__(self, path: Path, checkpoint: dict[str, Any]) -> None:
+        require_format(path, checkpoint[SECTION], "model", FORMAT_VERSION)
+        self.place, self.description, self.weights = path, checkpoint[SECTION], checkpoint["state_dict"]
+
+    @property
+    def config(self) -> EncoderConfig:
+        return EncoderConfig(**self.description["encoder"])
+
+    def encoder_weights(self) -> dict[str, Tensor]:
+        return {
+            name.removeprefix(ENCODER_PREFIX): tensor.clone()  # a mapped file may be pruned or replaced while in use
+            for name, tensor in self.weights.items()
+            if name.startswith(ENCODER_PREFIX)
+        }
+
+    def ctc_head(self) -> CtcHead | None:
+        if "vocabulary" not in self.description:
+            return None
+        vocabulary = Vocabulary(**self.description["vocabulary"])
+        return CtcHead(vocabulary, self.weights["network.head.weight"], self.weights["network.head.bias"])

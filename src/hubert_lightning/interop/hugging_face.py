@@ -1,20 +1,24 @@
 """Reading transformers' HuBERT and wav2vec 2.0 models from a folder or the Hub, without transformers."""
 
-import pickle
+import logging
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import read_json
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.key_names import from_transformers
+from hubert_lightning.interop.pickles import read_torch_file
+from hubert_lightning.interop.source import CtcHead, Source, with_blank_first
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.vocabulary import WORD_END, Vocabulary
 from hubert_lightning.models.waveform import KERNELS, STRIDES
+
+log = logging.getLogger(__name__)
 
 MODEL_TYPES = ("hubert", "wav2vec2")
 # Our setting, and its name in config.json.
@@ -47,19 +51,21 @@ FIXED = {
     "adapter_attn_dim": None,
 }
 STANDARDIZE_EPS = 1e-7
+TOKENIZERS = {"characters": "Wav2Vec2CTCTokenizer", "phones": "Wav2Vec2PhonemeCTCTokenizer"}
 
 
-class TransformersModel:
+class TransformersModel(Source):
     def __init__(self, model: str) -> None:
-        self.model = model
-        self.settings = self.json("config.json")
+        self.place = self.model = model
+        self._revision: str | None = None
+        self.settings = self._json("config.json")
         if self.settings.get("model_type") not in MODEL_TYPES:
             kind = f"a {self.settings['model_type']} model" if "model_type" in self.settings else "no model"
             raise UserError(f"{model} holds {kind}. Give a checkpoint, a run folder, or a HuBERT or wav2vec 2.0 model.")
 
-    @property
+    @cached_property
     def config(self) -> EncoderConfig:
-        processor = self.json("preprocessor_config.json") or self.json("processor_config.json").get(
+        processor = self._json("preprocessor_config.json") or self._json("processor_config.json").get(
             "feature_extractor", {}
         )
         widths = self.settings.get("conv_dim", [512] * len(KERNELS))
@@ -69,6 +75,8 @@ class TransformersModel:
                 raise UserError(f"{self.model} has {name}={value}. Only {fixed[name]} is supported.")
         settings = {ours: self.settings[theirs] for ours, theirs in SETTINGS.items() if theirs in self.settings}
         layer_norms = settings.get("conv_norm") == "layer"  # the published recipes pair these with standardised audio
+        if not processor:
+            log.warning("%s has no preprocessor_config.json. Taking do_normalize=%s.", self.model, layer_norms)
         return EncoderConfig(
             frontend_width=widths[0],
             frontend_grad_scale=1.0 if layer_norms else 0.1,
@@ -77,46 +85,84 @@ class TransformersModel:
             **settings,
         )
 
-    def encoder(self, weights: dict[str, Tensor]) -> Encoder:
-        prefix = f"{self.settings['model_type']}."
+    def encoder_weights(self) -> dict[str, Tensor]:
+        prefix, weights = f"{self.settings['model_type']}.", self._weights
         bare = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
-        config = self.config
-        return Encoder.from_weights(config, from_transformers(config, bare or weights, self.model))
+        return from_transformers(self.config, bare or weights, self.model)
 
-    def weights(self) -> dict[str, Tensor]:
+    def ctc_head(self) -> CtcHead | None:
+        if "lm_head.weight" not in self._weights:
+            return None
+        weight, bias = self._weights["lm_head.weight"], self._weights["lm_head.bias"]
+        tokenizer = self._json("tokenizer_config.json")
+        tokens = self._tokens(tokenizer, len(weight))
+        word_end = _token_text(tokenizer.get("word_delimiter_token", "|"))
+        spelling = str.lower if tokenizer.get("do_lower_case") else str
+        vocabulary = Vocabulary(
+            [WORD_END if token == word_end else spelling(token) for token in tokens],
+            "phones" if tokenizer.get("tokenizer_class") == TOKENIZERS["phones"] else "characters",
+        )
+        # transformers decodes with the tokenizer's padding as the blank.
+        padding = _token_text(tokenizer.get("pad_token"))
+        blank = tokens.index(padding) if padding in tokens else self.settings.get("pad_token_id") or 0
+        return with_blank_first(CtcHead(vocabulary, weight, bias), blank)
+
+    def _tokens(self, tokenizer: dict[str, Any], count: int) -> list[str]:
+        """By output."""
+        numbers = self._json("vocab.json")
+        numbers = numbers.get(tokenizer.get("target_lang", ""), numbers)
+        tokens = {str(number): token for token, number in numbers.items()}
+        tokens |= {number: _token_text(token) for number, token in tokenizer.get("added_tokens_decoder", {}).items()}
+        if len(tokens) < count:
+            tokens |= {str(number): token for token, number in self._json("added_tokens.json").items()}
+        if any(str(number) not in tokens for number in range(count)):
+            raise UserError(
+                f"{self.model} has no vocab.json that names its {count} outputs. Add its tokenizer's files."
+            )
+        return [tokens[str(number)] for number in range(count)]
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
         for name in ("model.safetensors", "pytorch_model.bin"):
             if path := self._file(name):
-                return self._read_weights(path)
-            if parts := self.json(f"{name}.index.json").get("weight_map"):
+                return _read_weights(path)
+            if parts := self._json(f"{name}.index.json").get("weight_map"):
                 paths = filter(None, map(self._file, sorted(set(parts.values()))))
-                return {key: tensor for path in paths for key, tensor in self._read_weights(path).items()}
+                return {key: tensor for path in paths for key, tensor in _read_weights(path).items()}
         raise UserError(f"{self.model} has neither model.safetensors nor pytorch_model.bin.")
 
-    def json(self, name: str) -> dict[str, Any]:
+    def _json(self, name: str) -> dict[str, Any]:
         path = self._file(name)
         try:
             return read_json(path) if path else {}
         except ValueError as error:
             raise UserError(f"{path} is not valid JSON: {error}") from None
 
-    def _read_weights(self, path: Path) -> dict[str, Tensor]:
-        try:
-            if path.suffix == ".safetensors":
-                return safetensors.torch.load_file(path)
-            return torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise UserError(f"{path} holds pickled objects that could run code, so it was not loaded.") from None
-        except (safetensors.SafetensorError, RuntimeError, EOFError) as error:
-            raise UserError(f"{path} is damaged: {error}") from None
-
     def _file(self, name: str) -> Path | None:
         if Path(self.model).is_dir():
             return Path(self.model, name) if Path(self.model, name).is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
-            return Path(hf_hub_download(self.model, name))
+            # The cache also remembers which files do not exist, so a model that has been used costs no request.
+            found = try_to_load_from_cache(self.model, name, revision=self._revision)
+            found = found or hf_hub_download(self.model, name, revision=self._revision)
         except errors.EntryNotFoundError:
             return None
         except (errors.HfHubHTTPError, errors.HFValidationError):
             raise UserError(f"{self.model} is not a file, a folder, or a model that Hugging Face offers.") from None
+        if not isinstance(found, str):
+            return None
+        self._revision = self._revision or Path(found).parent.name  # every file comes from config.json's commit
+        return Path(found)
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else read_torch_file(path)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+
+
+def _token_text(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token

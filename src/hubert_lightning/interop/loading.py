@@ -3,45 +3,57 @@
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.checkpoint import SECTION, encoder_of, find_checkpoint, read_checkpoint
+from hubert_lightning.interop.checkpoint import SECTION, OurModel, find_checkpoint
+from hubert_lightning.interop.fairseq_files import FairseqModel, is_fairseq
 from hubert_lightning.interop.hugging_face import TransformersModel
+from hubert_lightning.interop.pickles import read_torch_file
+from hubert_lightning.interop.source import Source
+from hubert_lightning.interop.state_dicts import Hints
+from hubert_lightning.interop.torchaudio_files import TorchaudioModel, is_torchaudio
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.recognizer import Recognizer
-from hubert_lightning.models.vocabulary import Vocabulary
+
+FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 
 
 def load_encoder(model: str) -> Encoder:
-    if path := find_checkpoint(Path(model)):
-        return encoder_of(read_checkpoint(path))
-    published = _published(model)
-    return published.encoder(published.weights())
+    return open_model(model).encoder()
 
 
 def load_config(model: str) -> EncoderConfig:
-    """The encoder's shape, without reading its weights."""
-    if path := find_checkpoint(Path(model)):
-        return EncoderConfig(**read_checkpoint(path)[SECTION]["encoder"])
-    return _published(model).config
-
-
-def _published(model: str) -> TransformersModel:
-    path = Path(model)
-    # A mistyped path must not be sent to the Hub as a name.
-    if not path.exists() and (len(path.parts) != 2 or path.parent.exists() or path.suffix in (".ckpt", ".pt", ".pth")):
-        raise UserError(f"{model} does not exist. Give a checkpoint, a run folder, or a Hugging Face name or folder.")
-    return TransformersModel(model)
+    """The encoder's shape, without reading its weights where the format allows."""
+    return open_model(model).config
 
 
 def load_recognizer(model: str) -> Recognizer:
     """A model with a CTC head, in evaluation mode."""
-    if not (path := find_checkpoint(Path(model))):
-        raise NotImplementedError
-    checkpoint = read_checkpoint(path)
-    if "vocabulary" not in checkpoint[SECTION]:
+    if (recognizer := open_model(model).recognizer()) is None:
         raise UserError(f"{model} has no recognition head. Give it one with `hubert finetune`.")
-    recognizer = Recognizer(encoder_of(checkpoint), Vocabulary(**checkpoint[SECTION]["vocabulary"]))
-    recognizer.head.load_state_dict(
-        {name: checkpoint["state_dict"][f"network.head.{name}"] for name in ("weight", "bias")}
+    return recognizer
+
+
+def open_model(model: str, hints: Hints | None = None) -> Source:
+    """`hints` serve fairseq's and torchaudio's files only."""
+    path = Path(model)
+    if file := find_checkpoint(path):
+        return _open_file(file, hints or Hints())
+    # A mistyped path must not be sent to the Hub as a name.
+    if not path.exists() and (len(path.parts) != 2 or path.parent.exists() or path.suffix in FILE_SUFFIXES):
+        raise UserError(f"{model} does not exist. Give a checkpoint, a run folder, or a Hugging Face name or folder.")
+    return TransformersModel(model)
+
+
+def _open_file(path: Path, hints: Hints) -> Source:
+    contents = read_torch_file(path)
+    if isinstance(contents, dict):
+        if SECTION in contents:
+            return OurModel(path, contents)
+        if is_fairseq(contents):
+            return FairseqModel(path, contents, hints)
+        if is_torchaudio(contents):
+            return TorchaudioModel(path, contents, hints)
+    raise UserError(
+        f"{path} is not a HuBERT or wav2vec 2.0 model from hubert-lightning, fairseq or torchaudio. "
+        "For a transformers model, give its folder."
     )
-    return recognizer.eval()
