@@ -69,7 +69,8 @@ class StateDictModel(Source):
             known = {"heads": heads, "norm_first": layer_norms, "standardize_audio": layer_norms} | known
             taken = ", ".join(f"{name}={known[name]}" for name in unknown)
             log.warning("%s: taking %s, as in the released models of its shape.", self.path, taken)
-        return EncoderConfig(**settings | {"frontend_grad_scale": 1.0 if layer_norms else 0.1} | known)
+        settings["frontend_grad_scale"] = 1.0 if layer_norms else 0.1
+        return EncoderConfig(**settings | known)
 
     def encoder_weights(self) -> dict[str, Tensor]:
         return from_transformers(self.config, self.weights, self.path)
