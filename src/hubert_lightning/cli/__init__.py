@@ -6,6 +6,7 @@ import signal
 import sys
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.ranks import launch_rank
 from hubert_lightning.signals import record_signals
 
 # A command is a typed function, given as module:name, and the number of its arguments that are positional.
@@ -80,5 +81,4 @@ def _log_to_standard_error() -> None:
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
     logger.propagate = False
-    rank = next((os.environ[name] for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID") if name in os.environ), "0")
-    logger.setLevel(logging.INFO if rank == "0" else logging.WARNING)
+    logger.setLevel(logging.INFO if launch_rank() == 0 else logging.WARNING)

@@ -53,6 +53,7 @@ class Catalog:
         self._spool, self._language, self._transcripts = spool, language, transcripts
         self._section_seconds = max(SECTION_SECONDS, 3 * max_seconds)
         self._sizes = array("q")  # -1 for a missing file
+        self.has_transcripts = False
         languages: set[str | None] = set()
         hashes = array("q")
         digest = hashlib.sha256()
@@ -69,6 +70,7 @@ class Catalog:
                 spool.append(record[:])
                 hashes.append(hash(record.id))
                 languages.add(record.language)
+                self.has_transcripts |= bool(record.text)
             # Paths are left out, so that the data may move.
             facts = [(record.path.rpartition("/")[2], record[1:7]) for record in batch]
             digest.update(json.dumps([facts, self._sizes[-len(batch) :].tolist()]).encode())

@@ -33,13 +33,14 @@ class Survey:
     seconds: float
     """Estimated from a sample of the files' headers."""
     fingerprint: str
+    has_transcripts: bool
 
 
 def survey(source: Path) -> Survey:
     """Check a source and size it up, without decoding or writing anything."""
     with open_catalog(source) as catalog:
         catalog.require_files(MAX_REJECT_SHARE)
-        return Survey(len(catalog), catalog.seconds, catalog.fingerprint)
+        return Survey(len(catalog), catalog.seconds, catalog.fingerprint, catalog.has_transcripts)
 
 
 def prepare(

@@ -7,13 +7,12 @@ import os
 import tarfile
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import safetensors.numpy
 
-from hubert_lightning.corpus.storage import file_size, is_url, read_bytes
+from hubert_lightning.corpus.storage import file_size, read_bytes
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import require_format
 
@@ -53,7 +52,10 @@ class ShardSet:
 
     @classmethod
     def exists(cls, location: str | os.PathLike[str]) -> bool:
-        return is_url(os.fspath(location)) or Path(location, f"{cls.kind}.json").is_file()
+        try:
+            return file_size(os.fspath(location), f"{cls.kind}.json") > 0
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def __len__(self) -> int:
         return int(self.shard_starts[-1])

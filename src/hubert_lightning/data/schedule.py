@@ -21,7 +21,7 @@ class Stream:
         self.middles = frames.cumsum() - (frames + 1) // 2
         self.num_frames = int(frames.sum())
         self.packs_per_pass = max(1, self.num_frames // pack_frames)
-        self._pass = (-1, 0, np.empty(0))
+        self._pass: tuple[int, int, np.ndarray] = (-1, 0, np.empty(0))  # number, origin, order of arcs
 
     def pack(self, position: int) -> np.ndarray:
         number, place = divmod(position, self.packs_per_pass)

@@ -27,7 +27,7 @@ def _attend_one_by_one(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: F
         return _CpuAttention.apply(q, k, v, queries.lengths, keys.lengths, dropout)
     utterances = zip(q.split(queries.lengths), k.split(keys.lengths), v.split(keys.lengths), strict=True)
     heads_first = ([x.transpose(0, 1)[None] for x in qkv] for qkv in utterances)
-    return torch.cat([fused_attention(*qkv, dropout_p=dropout)[0].transpose(0, 1) for qkv in heads_first])
+    return torch.cat([fused_attention(q, k, v, dropout_p=dropout)[0].transpose(0, 1) for q, k, v in heads_first])
 
 
 def _heads_first(x: Tensor, scale: float = 1.0) -> Tensor:

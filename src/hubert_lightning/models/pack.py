@@ -62,8 +62,14 @@ class Frames(Tensors):
     def where(cls, chosen: np.ndarray, owner: np.ndarray) -> Self:
         lengths = np.bincount(owner[chosen], minlength=owner[-1] + 1)
         bounds = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
-        tensors = map(torch.from_numpy, (np.flatnonzero(chosen), owner[chosen], bounds))
-        return cls(*tensors, lengths=lengths.tolist(), longest=int(lengths.max()))  # type: ignore[misc]
+        index, owner = np.flatnonzero(chosen), owner[chosen]
+        return cls(
+            torch.from_numpy(index),
+            torch.from_numpy(owner),
+            torch.from_numpy(bounds),
+            lengths.tolist(),
+            int(lengths.max()),
+        )
 
 
 @dataclass

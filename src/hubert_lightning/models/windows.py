@@ -56,7 +56,7 @@ def map_windows(
     device: torch.device,
     pack_frames: int | None = None,
 ) -> Iterator[tuple[Tensor, bool]]:
-    """Apply a function that gives a row per frame of a pack. Yields runs of rows, and whether each ends its utterance."""
+    """Apply a function that gives a row per frame of a pack. Yields runs of rows, and if each ends an utterance."""
     for windows in _packs(utterances, pack_frames or (CPU_PACK_FRAMES if device.type == "cpu" else GPU_PACK_FRAMES)):
         pack = Pack.of([window.audio for window in windows])
         for window, rows in zip(windows, function(pack.to(device)).split(pack.frames.lengths), strict=True):

@@ -10,6 +10,7 @@ import numpy as np
 
 from hubert_lightning.corpus.sources.text import line_error, parse_seconds, read_lines
 from hubert_lightning.errors import UserError
+from hubert_lightning.files import fingerprint
 
 ALIGNMENT_RATE = 100
 UNALIGNED = -1
@@ -26,6 +27,10 @@ class Alignments:
     phones: list[str]
     spans: dict[str, np.ndarray]
     """By utterance, (phones, 3): the first 10 ms frame, the one after the last, and the phone's place in `phones`."""
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint([self.phones, {utterance: rows.tolist() for utterance, rows in self.spans.items()}])
 
     def frames(self, utterance: str, length: int) -> np.ndarray:
         """(length,) the phone of each 10 ms frame, or UNALIGNED."""

@@ -54,7 +54,8 @@ def transcribe(
         with torch.no_grad(), autocast(where, precision):
             return recognizer(pack)
 
-    names, path = iter(files), []
+    names = iter(files)
+    path: list[int] = []
     for scores, is_last in map_windows(encode, audio, where, round((batch_seconds or 0) * FRAME_RATE)):
         path += search.advance(scores.cpu(), is_last) if search else scores.argmax(1).tolist()
         if is_last:

@@ -43,7 +43,7 @@ def run_lightning(command: str, arguments: list[str]) -> None:
     scout.add_argument("--ckpt_path")
     scout.add_argument("-c", "--config", action="append", default=[])
     found, _ = scout.parse_known_args(arguments)
-    configs = {name: read_settings(find_settings(name, ("models", "finetune"))) for name in found.config}
+    configs = {name: _read_config(name) for name in found.config}
     chosen = {name: config[name] for config in configs.values() for name in ("task", "ckpt_path") if config.get(name)}
     chosen |= {name: value for name, value in vars(found).items() if value}
     arguments = [
@@ -63,6 +63,11 @@ def run_lightning(command: str, arguments: list[str]) -> None:
     task = chosen.get("task", MaskedPrediction.name)
     with one_line_errors():
         _Cli(task, [command, *arguments])
+
+
+def _read_config(given: str) -> dict[str, Any]:
+    """JSON, a YAML file, or the name of a model size or a fine-tuning preset."""
+    return json.loads(given) if given[:1] == "{" else read_settings(find_settings(given, ("models", "finetune")))
 
 
 def _with_config_read(before: str, word: str, configs: dict[str, Any]) -> str:

@@ -127,7 +127,7 @@ class Tracker(Logger):
     @rank_zero_only
     def log_file(self, path: Path, kind: str) -> None:
         if self.experiment:
-            self.experiment.log_artifact(str(path), name=f"{kind}-{self.experiment.id}", type=kind)
+            self.experiment.log_artifact(str(path), name=f"{path.stem}-{self.experiment.id}", type=kind)
 
     @rank_zero_only
     def finalize(self, status: str) -> None:

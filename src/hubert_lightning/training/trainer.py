@@ -104,7 +104,7 @@ class Trainer(lightning.Trainer):
             ckpt_path: A checkpoint to continue from, if the folder has none of its own yet.
         """
         self.accumulate_grad_batches = datamodule.accumulation(self.num_devices * self.num_nodes)
-        if self.fast_dev_run:
+        if self.fast_dev_run:  # type: ignore[attr-defined]
             self.limit_train_batches = self.max_steps * self.accumulate_grad_batches
         self.val_check_interval = min(self.validation_steps, self.max_steps) * self.accumulate_grad_batches
         if not datamodule.corpora["valid"]:

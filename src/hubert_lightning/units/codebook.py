@@ -36,6 +36,13 @@ def require_finite(frames: Tensor) -> None:
         raise UserError("The features hold NaN or infinity, so the model has diverged. Use an earlier checkpoint.")
 
 
+def is_safetensors(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(10)[8:] == b'{"'  # a length, and then JSON
+
+
 def read_header(path: Path) -> dict[str, Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -57,7 +64,7 @@ class Codebook:
     @classmethod
     def create(cls, centroids: Tensor, features: Features, settings: dict[str, Any], fit: dict[str, Any]) -> Self:
         """`settings["features"]` is `features.settings`."""
-        identity = fingerprint([settings["features"], hashlib.sha256(centroids.contiguous().numpy()).hexdigest()])
+        identity = fingerprint([settings["features"], hashlib.sha256(centroids.numpy().tobytes()).hexdigest()])
         header = {"format": "codebook", "version": FORMAT_VERSION, "fingerprint": identity}
         return cls(centroids, features, header | {"settings": settings, "fit": fit})
 

@@ -86,14 +86,11 @@ class Layer(Features):
 
     @property
     def settings(self) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        for _, tensor in sorted(self.weights.items()):
-            digest.update(tensor.contiguous().numpy())
         return {
             "kind": "layer",
             "layer": self.encoder.config.layers,
             "standardize": self.standardized,
-            "model": digest.hexdigest()[:16],
+            "model": weights_fingerprint(self.encoder),
             "encoder": asdict(self.encoder.config),
         }
 
@@ -109,6 +106,13 @@ class Layer(Features):
                 return encoder.layer_outputs(pack, [encoder.config.layers])[:, 0].float()
 
         return lambda waveforms: map_frames(encode, waveforms, device)
+
+
+def weights_fingerprint(encoder: Encoder) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(encoder.state_dict().items()):
+        digest.update(tensor.contiguous().numpy())
+    return digest.hexdigest()[:16]
 
 
 def open_features(features: str, layer: int | None, standardized: bool) -> Features:

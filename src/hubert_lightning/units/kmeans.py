@@ -28,7 +28,7 @@ def gpu_fault() -> str | None:
         return "FAISS finds no GPU"
     trial = subprocess.run([sys.executable, "-c", GPU_TRIAL], capture_output=True, text=True, check=False)
     if trial.returncode:
-        return f"FAISS fails on this GPU ({(trial.stderr.strip().splitlines() or [trial.returncode])[-1]})"
+        return f"FAISS fails on this GPU ({(trial.stderr.strip().splitlines() or [str(trial.returncode)])[-1]})"
     return None
 
 
@@ -58,4 +58,4 @@ class KMeans:
             max_points_per_centroid=len(frames) // self.clusters + 1,  # by default FAISS keeps only 256 each
         )
         kmeans.train(frames)
-        return kmeans.centroids, "cuda" if use_gpu else "cpu"
+        return np.asarray(kmeans.centroids), "cuda" if use_gpu else "cpu"

@@ -1,0 +1,7 @@
+# Go on pre-training the model given as --teacher, on the units of one of its own layers.
+# The rate and the length are ours: a tenth of a full round, gently.
+rounds:
+  round1:
+    targets: {features: teacher, layer: 9, clusters: 500}
+    model: {init_from: teacher, learning_rate: 5.0e-5}
+    trainer: {max_steps: 40000}

@@ -1,0 +1,38 @@
+"""`hubert demo`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from hubert_lightning.corpus.sources.text import read_keyed_lines
+from hubert_lightning.corpus.synthetic import synthesize
+from hubert_lightning.pipeline.run import run
+from hubert_lightning.results.transcribe import transcribe
+
+log = logging.getLogger(__name__)
+
+MINUTES = 40
+EXAMPLES = 3
+
+
+def demo(out: Path = Path("runs/demo"), overrides: dict[str, Any] | None = None) -> Any:
+    """Synthesise a corpus, pre-train for two rounds, fine-tune and transcribe. It needs no data and no network.
+
+    Args:
+        out: The folder for the speech and the run.
+        overrides: Nested settings.
+    """
+    log.info("This demo uses synthetic speech from eSpeak NG. Its scores say nothing about real speech.")
+    speech = Path(out) / ".synthetic-speech"
+    synthesize(speech, MINUTES)
+    rows = run(
+        "demo", [str(speech / "train")], str(speech / "valid"), out, speech / "valid.phones.ctm", overrides=overrides
+    )
+    transcripts = min((speech / "valid").rglob("*.trans.txt"))
+    said = dict(list(read_keyed_lines(transcripts).items())[:EXAMPLES])
+    for text, heard in zip(
+        said.values(), transcribe(str(out), [str(transcripts.parent / f"{name}.flac") for name in said]), strict=True
+    ):
+        log.info("said:  %s\nheard: %s", text, heard["text"])
+    log.info("Results on synthetic speech:")
+    return rows

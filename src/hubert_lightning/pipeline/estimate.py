@@ -1,0 +1,59 @@
+"""What a run will cost, from arithmetic alone."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from hubert_lightning.data.masks import span_mask
+from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
+from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.flops import training_flops
+from hubert_lightning.models.pack import Pack
+from hubert_lightning.pipeline.plan import Plan
+from hubert_lightning.training.checkpoints import CheckpointConfig
+
+FLAC_BYTES_PER_SECOND = 19_000
+TAR_BYTES_PER_UTTERANCE = 2_000
+TYPICAL_SECONDS = 12
+
+
+def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
+    inputs = [*plan.train, plan.valid]
+    disk = sum(
+        FLAC_BYTES_PER_SECOND * each.seconds + TAR_BYTES_PER_UTTERANCE * each.utterances
+        for each in inputs
+        if each.preparation
+    )
+    label_bytes = sum(2 * FRAME_RATE * each.seconds + TAR_BYTES_PER_UTTERANCE * each.utterances for each in inputs)
+    gpu_hours = {}
+    for stage in (stage for stage in plan.stages if stage.kind == "train"):
+        config, fit, data, steps = (
+            plan.encoders[stage.name],
+            stage.calls[0],
+            stage.settings["data"],
+            stage.settings["trainer"]["max_steps"],
+        )
+        with torch.device("meta"):
+            parameters = sum(parameter.numel() for parameter in Encoder(config).parameters())
+        saving = CheckpointConfig(**fit["trainer"].get("checkpoints", {}))
+        disk += parameters * (12 * (saving.keep + 1 + steps // saving.milestone_steps) + 4 + 4)
+        disk += label_bytes * len(fit["data"].get("valid_labels", []))
+        audio = torch.zeros(TYPICAL_SECONDS * SAMPLE_RATE)
+        mask = span_mask(
+            count_frames(len(audio)), data["mask_probability"], data["mask_span"], np.random.default_rng(0)
+        )
+        flops = training_flops(config, Pack.of([audio], mask)) / TYPICAL_SECONDS * data["batch_seconds"] * steps
+        gpu_hours[stage.name] = flops / (sustained_tflops * 1e12) / 3600
+    return {
+        "audio_hours": sum(each.seconds for each in inputs) / 3600,
+        "disk_gb": disk / 1e9,
+        "gpu_hours": gpu_hours | {"total": sum(gpu_hours.values())},
+        "basis": (
+            f"Disk: FLAC at {FLAC_BYTES_PER_SECOND // 1000} kB/s, labels, codebooks, and 12 bytes per parameter in each "
+            f"checkpoint kept. GPU-hours: the arithmetic of training on  "
+            f"{TYPICAL_SECONDS} s utterances at an assumed, "
+            f"not measured, {sustained_tflops:g} TFLOP/s per GPU (the site's sustained_tflops). Clustering, labelling "
+            "and validation are left out."
+        ),
+    }

@@ -1,0 +1,148 @@
+"""Running one stage."""
+
+import json
+import logging
+import os
+import signal
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from hubert_lightning.corpus.writer import Part
+from hubert_lightning.errors import UserError
+from hubert_lightning.files import atomic_write, remove_partials, sole_writer, write_text
+from hubert_lightning.pipeline.stages import SHARDED, Run, Stage
+from hubert_lightning.progress import Progress
+from hubert_lightning.ranks import launch_rank
+from hubert_lightning.settings import merged
+from hubert_lightning.signals import received_signals
+from hubert_lightning.slurm import requeue_if_due
+
+log = logging.getLogger(__name__)
+
+ERROR_FILE, PROGRESS_FILE, LOG_FILE = "error.txt", "progress.json", "log.txt"
+
+
+def stage(
+    folder: Path, name: str, task: int = 0, tasks: int | None = None, devices: int | None = None, nodes: int = 1
+) -> None:
+    """Run one stage of a run that `hubert run` has planned.
+
+    Args:
+        folder: The run.
+        name: The stage.
+        task: This task's number in a job array.
+        tasks: The size of the job array. Running the stage without it then finishes the shards' index.
+        devices: Devices per node, for training.
+        nodes: Nodes, for training.
+    """
+    run = Run.open(folder)
+    chosen = run.stage(name)
+    if chosen.kind in SHARDED:
+        signal.signal(signal.SIGUSR1, _requeue_now)
+        if signal.SIGUSR1 in received_signals:
+            _requeue_now()
+    resources = {"devices": devices, "num_nodes": nodes} if devices else {}
+    execute(run, chosen, Part(task, tasks) if tasks else None, resources)
+
+
+def _requeue_now(*_: Any) -> None:
+    """Finished shards are safe, so there is nothing to save."""
+    requeue_if_due(time_is_up=True)
+    os._exit(128 + signal.SIGUSR1)
+
+
+def execute(run: Run, stage: Stage, part: Part | None = None, resources: dict[str, int] | None = None) -> None:
+    if run.is_done(stage) and stage.kind != "report":
+        return
+    with _recording(run.notes(stage), part), chdir(run.folder):
+        results = [_call(run, stage, arguments, part, resources or {}) for arguments in stage.calls]
+        if part is None and stage.kind not in ("train", "report"):
+            _track(run, stage, results)
+
+
+@contextmanager
+def _recording(notes: Path, part: Part | None) -> Iterator[None]:
+    """Leave what `hubert status` reads: a lock while running, the progress, and the cause of a failure."""
+    with ExitStack() as stack:
+        if launch_rank() == 0 and part is None:
+            stack.enter_context(sole_writer(notes))
+            remove_partials(notes)
+        if launch_rank() == 0 and (part is None or part.index == 0):
+            Progress.status_file = notes / PROGRESS_FILE
+            stack.callback(setattr, Progress, "status_file", None)
+        try:
+            yield
+        except Exception as error:
+            # The first rank to fail knows the cause. The others only see it go.
+            if not (notes / ERROR_FILE).exists():
+                cause = str(error) if isinstance(error, UserError) else traceback.format_exception_only(error)[0]
+                write_text(notes / ERROR_FILE, " ".join(cause.split()))
+            raise
+
+
+def _call(
+    run: Run, stage: Stage, arguments: dict[str, Any], part: Part | None, resources: dict[str, int]
+) -> dict[str, Any]:
+    """Returns the figures to log. Each kind imports only what it needs: an array task of `prepare` loads no torch."""
+    match stage.kind:
+        case "prepare":
+            from hubert_lightning.corpus.prepare import prepare
+
+            corpus = prepare(**arguments, part=part)
+            return {"hours": corpus.header["seconds"] / 3600, "rejects": corpus.header["rejects"]} if corpus else {}
+        case "cluster":
+            from hubert_lightning.pipeline.unit_stages import cluster_stage
+
+            return cluster_stage(**arguments)
+        case "label":
+            from hubert_lightning.units.label import label
+
+            labels = label(**arguments, part=part)
+            return {name: labels.header[name] for name in ("used_units", "entropy_bits")} if labels else {}
+        case "evaluate":
+            from hubert_lightning.pipeline.unit_stages import evaluate_stage
+
+            return evaluate_stage(**arguments)
+        case "train":
+            from hubert_lightning.tasks.lightning_cli import run_lightning
+
+            wandb = {"group": run.group, "name": stage.name}
+            run_lightning(
+                "fit",
+                [f"--config={json.dumps(merged({'trainer': {'wandb': wandb}}, arguments, {'trainer': resources}))}"],
+            )
+            return {}
+        case "report":
+            from hubert_lightning.pipeline.report import report
+
+            log.info("The report is %s", report(run.folder))
+            return {}
+
+
+def _track(run: Run, stage: Stage, results: list[dict[str, Any]]) -> None:
+    from hubert_lightning.training.tracking import Tracker, WandbConfig
+
+    tracker = Tracker(run.notes(stage), replace(WandbConfig(group=run.group), **run.wandb | {"name": stage.name}))
+    for number, (arguments, figures) in enumerate(zip(stage.calls, results, strict=True)):
+        numbers = {f"{stage.kind}/{name}": value for name, value in figures.items() if isinstance(value, int | float)}
+        tracker.log_metrics(numbers, number)
+        if stage.kind == "cluster":
+            tracker.log_file(_centroids_alone(Path(arguments["codebook"]), run.notes(stage)), "centroids")
+    tracker.finalize("success")
+
+
+def _centroids_alone(codebook: Path, notes: Path) -> Path:
+    """A codebook holds the encoder too, and weights are uploaded only on request."""
+    with (
+        safetensors.safe_open(codebook, "np") as file,
+        atomic_write(notes / f"centroids-{codebook.parent.name}.npy") as out,
+    ):
+        np.save(out, file.get_tensor("centroids"))
+    return notes / f"centroids-{codebook.parent.name}.npy"

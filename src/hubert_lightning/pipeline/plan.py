@@ -1,0 +1,186 @@
+"""Turning a recipe into stages. Whatever can be checked without computing is checked here."""
+
+import math
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hubert_lightning.data.packed import packs_per_update
+from hubert_lightning.errors import UserError
+from hubert_lightning.interop.checkpoint import MODEL_FILE
+from hubert_lightning.interop.loading import load_encoder
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.pipeline.inputs import Input, open_input
+from hubert_lightning.pipeline.recipe import FIT_SECTIONS, TEACHER, Finetuning, Recipe, Units
+from hubert_lightning.pipeline.stages import Stage
+from hubert_lightning.results.alignments import read_alignments
+from hubert_lightning.settings import find_settings, merged, read_settings
+from hubert_lightning.tasks.lightning_cli import parse_fit_settings
+from hubert_lightning.units.features import MFCC_NAMES, weights_fingerprint
+
+REPORT_FILE = "report.html"
+PRESET_HOURS = {"10min": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
+TRAINER_RESULT_SETTINGS = ("max_steps", "gradient_clip_val")
+MANAGED = {"data": ("train", "valid", "train_labels", "valid_labels", "sampling"), "trainer": ("default_root_dir",)}
+
+
+class Plan:
+    def __init__(self, recipe: Recipe, train: list[str], valid: str, phones: Path | None, teacher: str | None) -> None:
+        self.recipe, self.teacher = recipe, teacher
+        self.phones = str(Path(phones).absolute()) if phones else None
+        self.stages: list[Stage] = []
+        self.encoders: dict[str, EncoderConfig] = {}  # by training stage, for later rounds and for estimates
+        recipe.sampling.require_corpora(len(train))
+        names = ["train"] if len(train) == 1 else [f"train{number}" for number in range(1, len(train) + 1)]
+        self.train = [open_input(name, source, recipe.prepare) for name, source in zip(names, train, strict=True)]
+        self.valid = open_input("valid", valid, recipe.prepare)
+        if len({each.fingerprint for each in self.train}) < len(train):
+            raise UserError("--train names one corpus twice. Give it once, and weight it with --sampling.weights.")
+        self.alignments = read_alignments(phones).fingerprint if phones else None
+        self._uses_teacher, self._inspect = False, cache(_inspect)
+
+        self._prepare("prepare", [*self.train, self.valid])
+        for name, each in recipe.rounds.items():
+            self._round(name, each.targets, each.fit)
+        for name, units in recipe.scored.items():
+            self._units(name, [units], [self.valid])
+        if recipe.finetune:
+            self._finetune(recipe.finetune)
+        if teacher and not self._uses_teacher:
+            raise UserError("This recipe does not use --teacher. To start from a model, use the recipe `continue`.")
+        self.stages.append(Stage("report", "report", [{"folder": "."}], [REPORT_FILE], {}))
+
+    def _prepare(self, name: str, inputs: list[Input]) -> None:
+        calls = [each.preparation for each in inputs if each.preparation]
+        settings = {each.name: each.fingerprint for each in inputs}
+        settings |= {key: getattr(self.recipe.prepare, key) for key in ("language", "transcripts", "max_seconds")}
+        if calls:
+            outputs, traces = ([f"{call['corpus']}/{end}" for call in calls] for end in ("corpus.json", "*.tar"))
+            self.stages.append(Stage(name, "prepare", calls, outputs, settings, traces))
+
+    def _round(self, name: str, targets: list[Units], fit: dict[str, Any]) -> None:
+        folders = self._units(name, targets, [*self.train, self.valid])
+        labels = {
+            f"{split}_labels": [f"{folder}/labels/{each.name}" for each in inputs for folder in folders]
+            for split, inputs in (("train", self.train), ("valid", [self.valid]))
+        }
+        self._train(
+            name, f"{name}.train", fit, self.train, self.valid, labels | {"sampling": asdict(self.recipe.sampling)}
+        )
+
+    def _units(self, name: str, targets: list[Units], labelled: list[Input]) -> list[str]:
+        """Cluster, label and score. Returns the folder of each set of units."""
+        folders = [f"{name}/units{number if len(targets) > 1 else ''}" for number in range(1, len(targets) + 1)]
+        clusterings: list[dict[str, Any]] = []
+        identities = []
+        for folder, units in zip(folders, targets, strict=True):
+            call = asdict(units) | {"sampling": asdict(self.recipe.sampling)}
+            identity = dict(call)
+            if units.features not in MFCC_NAMES:
+                call["features"], config, identity["features"] = self._model(units.features)
+                if units.layer != "best":
+                    config.require_layer(units.layer or 0)
+                elif not self.phones:
+                    raise UserError(f"`layer: best` in {name} compares layers against phone times. Give --phones.")
+                else:
+                    call["sweep"] = {"corpus": self.valid.location, "phones": self.phones}
+                    identity["phones"] = self.alignments
+            corpora = [each.location for each in self.train]
+            clusterings.append(call | {"corpus": corpora, "codebook": f"{folder}/codebook.safetensors"})
+            identities.append(identity)
+        settings = {"targets": identities, "train": [each.fingerprint for each in self.train]}
+        self.stages.append(
+            Stage(f"{name}.cluster", "cluster", clusterings, [c["codebook"] for c in clusterings], settings)
+        )
+
+        calls = [
+            {"corpus": each.location, "labels": f"{folder}/labels/{each.name}"}
+            | {key: clustering[key] for key in ("codebook", "precision")}
+            for folder, clustering in zip(folders, clusterings, strict=True)
+            for each in labelled
+        ]
+        outputs, traces = ([f"{call['labels']}/{end}" for call in calls] for end in ("labels.json", "*.tar"))
+        self.stages.append(Stage(f"{name}.label", "label", calls, outputs, {"valid": self.valid.fingerprint}, traces))
+
+        calls = [
+            {"folder": folder, "features": units.features, "phones": self.phones}
+            for folder, units in zip(folders, targets, strict=True)
+        ]
+        outputs = [f"{folder}/quality.json" for folder in folders]
+        self.stages.append(Stage(f"{name}.evaluate", "evaluate", calls, outputs, {"phones": self.alignments}))
+        return folders
+
+    def _finetune(self, finetuning: Finetuning) -> None:
+        train, valid = self.train, self.valid
+        if finetuning.train:
+            train = [open_input("transcribed", finetuning.train, self.recipe.prepare)]
+        if finetuning.valid:
+            valid = open_input("transcribed-valid", finetuning.valid, self.recipe.prepare)
+        self._prepare("finetune.prepare", [each for each in (*train, valid) if each not in (*self.train, self.valid)])
+        for each in (*train, valid):
+            if not each.has_transcripts:
+                raise UserError(f"Fine-tuning needs transcripts, and the {each.name} source has none.")
+        start = finetuning.model.get("init_from", [TEACHER, *self.recipe.rounds][-1])
+        preset = finetuning.preset
+        if preset == "auto":
+            hours = sum(each.seconds for each in train) / 3600
+            preset = min(PRESET_HOURS, key=lambda name: abs(math.log(PRESET_HOURS[name] / hours)))
+            preset = f"large-{preset}" if start and self._model(start)[1].width > EncoderConfig.width else preset
+        # Of the run's own settings, only those that cannot change a result carry over.
+        shared = self.recipe.shared
+        free = {
+            "trainer": {key: value for key, value in shared["trainer"].items() if key not in TRAINER_RESULT_SETTINGS}
+        }
+        free |= {
+            section: {key: shared[section][key]}
+            for section, key in (("data", "workers"), ("model", "compile"))
+            if key in shared[section]
+        }
+        own = {section: getattr(finetuning, section) for section in FIT_SECTIONS}
+        fit = merged(read_settings(find_settings(preset, ["finetune"])), free, own, {"model": {"init_from": start}})
+        data = {"sampling": asdict(self.recipe.sampling)} if train is self.train else {}
+        self._train("finetune", "finetune", fit | {"task": "ctc"}, train, valid, data)
+
+    def _train(
+        self, folder: str, name: str, fit: dict[str, Any], train: list[Input], valid: Input, data: dict[str, Any]
+    ) -> None:
+        for section, keys in MANAGED.items():
+            if given := set(keys) & set(fit.get(section, {})):
+                raise UserError(f"A run sets {section}.{given.pop()} itself. See `hubert run --help` for its options.")
+        parsed = parse_fit_settings(fit, name).as_dict()
+        packs_per_update(parsed["data"]["batch_seconds"], parsed["data"]["pack_seconds"])
+        settings: dict[str, Any] = {
+            "model": {key: value for key, value in parsed["model"].items() if key != "compile"},
+            "data": {key: value for key, value in parsed["data"].items() if key not in ("workers", *MANAGED["data"])},
+            "trainer": {key: parsed["trainer"][key] for key in TRAINER_RESULT_SETTINGS},
+            "train": [each.fingerprint for each in train],
+        }
+        encoder = EncoderConfig(**parsed["model"]["encoder"])
+        if start := parsed["model"]["init_from"]:
+            location, encoder, settings["model"]["init_from"] = self._model(start)
+            fit = merged(fit, {"model": {"init_from": location}})
+        self.encoders[name] = encoder
+        data |= {"train": [each.location for each in train], "valid": valid.location}
+        fit = merged(fit, {"data": data, "trainer": {"default_root_dir": folder}})
+        self.stages.append(
+            Stage(name, "train", [fit], [f"{folder}/{MODEL_FILE}"], settings, [f"{folder}/checkpoints/*.ckpt"])
+        )
+
+    def _model(self, name: str) -> tuple[str, EncoderConfig, str]:
+        """Where a model will be, its shape, and what identifies it."""
+        if f"{name}.train" in self.encoders:
+            return f"{name}/{MODEL_FILE}", self.encoders[f"{name}.train"], name
+        if name in self.recipe.rounds:
+            raise UserError(f"The model of {name} is needed before that round has been trained. Reorder the rounds.")
+        if name == TEACHER:
+            if not self.teacher:
+                raise UserError("This recipe starts from a trained model. Give it as --teacher.")
+            name, self._uses_teacher = self.teacher, True
+        location = str(Path(name).resolve()) if Path(name).exists() else name
+        return location, *self._inspect(name)
+
+
+def _inspect(model: str) -> tuple[EncoderConfig, str]:
+    encoder = load_encoder(model)
+    return encoder.config, weights_fingerprint(encoder)

@@ -1,0 +1,133 @@
+"""A recipe: rounds of clustering and training, then the units to score and any fine-tuning."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from hubert_lightning.corpus.mixture import Sampling
+from hubert_lightning.errors import UserError
+from hubert_lightning.models.precision import Precision
+from hubert_lightning.settings import build, find_settings, merged, read_settings
+from hubert_lightning.units.cluster import require_sensible
+from hubert_lightning.units.features import MFCC_NAMES
+
+TEACHER = "teacher"
+FIT_SECTIONS = ("model", "data", "trainer")
+RESERVED_NAMES = (TEACHER, "corpus", "stages", "finetune", *MFCC_NAMES)
+
+
+@dataclass(frozen=True)
+class Units:
+    """The settings of `hubert cluster`."""
+
+    features: str = "mfcc"
+    """mfcc, `teacher`, the name of an earlier round, or any model."""
+    layer: int | Literal["best"] | None = None
+    clusters: int = 100
+    sample: float | Literal["all"] = 10.0
+    standardize: bool = False
+    iterations: int = 25
+    seed: int = 0
+    precision: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        require_sensible(self.clusters, self.sample, self.iterations)
+        if (self.features in MFCC_NAMES) != (self.layer is None):
+            raise UserError(f"Units of {self.features} need {'no' if self.features in MFCC_NAMES else 'a'} `layer`.")
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The settings of `hubert prepare`."""
+
+    workers: int | None = None
+    language: str | None = None
+    transcripts: bool = True
+    max_seconds: float = 40.0
+    max_reject_share: float = 0.05
+
+
+@dataclass(frozen=True)
+class Round:
+    targets: list[Units]
+    fit: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Finetuning:
+    preset: str = "auto"
+    """A name in conf/finetune or a file. `auto` goes by the hours of audio and the model's size."""
+    train: str | None = None
+    """The transcribed source. By default the run's own."""
+    valid: str | None = None
+    model: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    trainer: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rounds: dict[str, Round]
+    scored: dict[str, Units]
+    """Units that are only scored, on the validation corpus."""
+    finetune: Finetuning | None
+    prepare: Preparation
+    sampling: Sampling
+    shared: dict[str, Any]
+    """The `model`, `data` and `trainer` settings given for the whole run."""
+
+
+def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
+    """A round's settings are the size's, then the recipe's, then its own, and then the overrides in the same order."""
+    path = find_settings(name, ["recipes"])
+    written = read_settings(path)
+    known = ("size", "rounds", "scored", "finetune", "prepare", "sampling", *FIT_SECTIONS)
+    _require_known(written, known, path)
+    _require_known(overrides, known, "The command line")
+    both = merged(written, overrides)
+    size = read_settings(find_settings(both.get("size", "base"), ["models"], path.parent))
+    written_rounds, round_overrides = _section(written, "rounds"), _section(overrides, "rounds")
+    if unknown := set(round_overrides) - set(written_rounds):
+        raise UserError(f"{name} has no round {unknown.pop()}. Its rounds are: {', '.join(written_rounds)}.")
+    rounds = {}
+    for key in written_rounds:
+        own, changes = _section(written_rounds, key), _section(round_overrides, key)
+        for settings in (own, changes):
+            _require_known(settings, ("targets", *FIT_SECTIONS), f"rounds.{key}")
+        targets, changed = own.get("targets", {}), changes.get("targets", {})
+        if not isinstance(changed, dict):  # a list replaces the targets; a setting applies to each
+            targets, changed = changed, {}
+        targets = targets if isinstance(targets, list) else [targets]
+        if not targets or not all(isinstance(each, dict) for each in targets):
+            raise UserError(f"rounds.{key}.targets must be settings such as {{features: mfcc}}, or a list of them.")
+        layers = (size, written, own, overrides, changes)
+        fit = {section: merged(*(_section(layer, section) for layer in layers)) for section in FIT_SECTIONS}
+        rounds[key] = Round([build(Units, each | changed, f"rounds.{key}.targets") for each in targets], fit)
+    scored = _section(both, "scored")
+    for key in (*rounds, *scored):
+        if (
+            not re.fullmatch(r"[A-Za-z][\w-]*", str(key), re.ASCII)
+            or key in RESERVED_NAMES
+            or (key in rounds and key in scored)
+        ):
+            raise UserError(f"{key} cannot name a round or scored units. Use a new word of letters, digits, - and _.")
+    return Recipe(
+        rounds=rounds,
+        scored={key: build(Units, _section(scored, key), f"scored.{key}") for key in scored if scored[key] is not None},
+        finetune=None if both.get("finetune") is None else build(Finetuning, _section(both, "finetune"), "finetune"),
+        prepare=build(Preparation, _section(both, "prepare"), "prepare"),
+        sampling=build(Sampling, _section(both, "sampling"), "sampling"),
+        shared={section: _section(both, section) for section in FIT_SECTIONS},
+    )
+
+
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(section := settings.get(name) or {}, dict):
+        raise UserError(f"{name} must hold settings, as `name: value`, not {section!r}.")
+    return section
+
+
+def _require_known(settings: dict[str, Any], known: tuple[str, ...], place: str | Path) -> None:
+    if unknown := [name for name in settings if name not in known]:
+        raise UserError(f"{place} has the unknown setting {unknown[0]}. Choose from: {', '.join(known)}.")

@@ -1,0 +1,63 @@
+"""How far a run has come."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from hubert_lightning.files import has_writer, read_json
+from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, PROGRESS_FILE
+from hubert_lightning.pipeline.jobs import JOB_FILE, QueueEntry, job_names, queue
+from hubert_lightning.pipeline.stages import Run, Stage
+
+
+def status(folder: Path) -> list[dict[str, Any]]:
+    """Show each stage's state, job, progress and time left, and for a failed one the cause and its log.
+
+    Args:
+        folder: The run.
+    """
+    run = Run.open(folder)
+    known = queue(run)
+    return [
+        _row(run, stage, [entry for name in job_names(run, stage) for entry in known.get(name, [])])
+        for stage in run.stages
+    ]
+
+
+def _row(run: Run, stage: Stage, entries: list[QueueEntry]) -> dict[str, Any]:
+    notes = run.notes(stage)
+    state, cause = _state(run, stage, entries)
+    jobs = list(dict.fromkeys(entry.id for entry in entries)) or _words(notes / JOB_FILE)
+    row = {"stage": stage.name, "state": state, "job": ",".join(jobs) or None, "progress": None, "time_left": None}
+    if state != "done" and (notes / PROGRESS_FILE).exists():
+        progress = read_json(notes / PROGRESS_FILE)
+        row["progress"] = "{done}/{total} {unit}".format(**progress) + " in task 0" * (len(jobs) > 1)
+        row["time_left"] = str(timedelta(seconds=progress["seconds_left"]))
+    return row | {"cause": cause, "log": str(notes / LOG_FILE) if state == "failed" else None}
+
+
+def _state(run: Run, stage: Stage, entries: list[QueueEntry]) -> tuple[str, str | None]:
+    notes, states = run.notes(stage), [entry.state for entry in entries]
+    if run.is_done(stage):
+        return "done", None
+    if "RUNNING" in states or has_writer(notes):
+        return "running", None
+    if (notes / ERROR_FILE).exists():
+        return "failed", (notes / ERROR_FILE).read_text()
+    for entry in entries:
+        if not entry.is_active and entry.state not in ("COMPLETED", "CANCELLED"):
+            last_line = (
+                (notes / LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
+                if (notes / LOG_FILE).exists()
+                else ""
+            )
+            return "failed", f"SLURM reports {entry.state}. {last_line}".strip()
+    if waiting := [entry for entry in entries if entry.is_active]:
+        return "queued", None if waiting[0].reason in ("None", "Dependency") else waiting[0].reason
+    if "CANCELLED" in states:
+        return "cancelled", None
+    return "stopped" if run.has_begun(stage) or (notes / LOG_FILE).exists() else "waiting", None
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.exists() else []

@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+os.environ.update(
+    WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_TELEMETRY="1"
+)
+os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")  # each test process, and each rank, takes one core
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # lets the ranks import the spies
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "HUBERT_TEST_DATA" not in os.environ:
+        pytest.skip("HUBERT_TEST_DATA is not set")
+    return Path(os.environ["HUBERT_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def real_corpus(real_data, tmp_path_factory):
+    from hubert_lightning.corpus.prepare import prepare
+
+    return prepare(real_data / "librispeech" / "valid", tmp_path_factory.mktemp("real") / "corpus", workers=1)
+
+
+@pytest.fixture(scope="session")
+def tones(tmp_path_factory):
+    """Corpora whose units can be heard, with their labels, as `hubert fit` arguments."""
+    from support import tone_corpus
+
+    folder = tmp_path_factory.mktemp("tones")
+    train, valid = tone_corpus(folder / "train", [24]), tone_corpus(folder / "valid", [7, 3, 1], seed=1)
+    return {"train": train[0], "train_labels": train[1], "valid": valid[0], "valid_labels": valid[1]}
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    """A folder with three minutes of synthetic speech in train/, a little in valid/, and valid.phones.ctm."""
+    from hubert_lightning.corpus.synthetic import synthesize
+
+    folder = tmp_path_factory.mktemp("speech") / "speech"
+    synthesize(folder, minutes=3)
+    return folder

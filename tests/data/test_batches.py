@@ -1,0 +1,107 @@
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import webdataset
+from support import fit_arguments, hubert, refusal, tone_corpus, write_corpus, write_labels
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.labels import LabelSet
+from hubert_lightning.corpus.mixture import Sampling
+from hubert_lightning.data.units import UnitData
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import HOP, count_samples
+
+
+def test_every_target_belongs_to_its_frame_at_every_crop(tmp_path):
+    audio = (np.arange(count_samples(52) + 111) // HOP / 128).astype("f4")  # each sample tells its frame
+    corpus = write_corpus(tmp_path / "corpus", [[audio]])
+    labels = write_labels(tmp_path / "labels", corpus, [np.arange(52)], 52)
+    read = UnitData(train=corpus, train_labels=labels, crop_seconds=1, min_seconds=0).training_packs()
+    offsets = set()
+    for batch in map(read, range(30)):
+        assert batch.targets[0].tolist() == (batch.pack.waveforms[0][::HOP][:50] * 128).tolist()
+        offsets.add(int(batch.targets[0, 0]))
+    assert offsets == {0, 1, 2}
+
+
+def test_stock_webdataset_joins_audio_and_labels_by_key(tones):
+    audio, labels = (
+        list(webdataset.WebDataset(f"{tones[name]}/shard-000000.tar", shardshuffle=False))
+        for name in ("valid", "valid_labels")
+    )
+    assert [sample["__key__"] for sample in audio] == [sample["__key__"] for sample in labels]
+    assert len(audio) == 7 and "flac" in audio[0] and "units.npy" in labels[0]
+
+
+def cut_at_a_header(corpus, labels):
+    path = corpus / "shard-000001.tar"
+    path.write_bytes(path.read_bytes()[: Corpus(corpus).index["offset"][4]])
+    return "corpus/shard-000001.tar"
+
+
+def delete_labels(corpus, labels):
+    (labels / "shard-000002.tar").unlink()
+    return "labels/shard-000002.tar"
+
+
+def swap_labels(corpus, labels):
+    first, second = labels / "shard-000000.tar", labels / "shard-000001.tar"
+    assert first.stat().st_size == second.stat().st_size
+    data = first.read_bytes()
+    shutil.copy(second, first)
+    second.write_bytes(data)
+    return "labels/shard-000000.tar"
+
+
+@pytest.mark.parametrize("harm", [cut_at_a_header, delete_labels, swap_labels])
+def test_a_damaged_shard_is_named_before_the_first_step_and_when_read(tmp_path, harm):
+    corpus, labels = tone_corpus(tmp_path, [3, 3, 3])
+    name = harm(Path(corpus), Path(labels))
+    assert name in refusal(*fit_arguments({"train": corpus, "train_labels": labels}, tmp_path / "fit"))
+    assert not (tmp_path / "fit" / "metrics.jsonl").exists()
+    with pytest.raises(UserError, match=name):
+        list(zip(Corpus(corpus).read(range(9)), LabelSet(labels).read(range(9)), strict=True))
+
+
+def test_verify_finds_a_flipped_byte(tmp_path):
+    _, labels = tone_corpus(tmp_path, [3])
+    assert hubert("info", labels, "--verify", "--json").json["utterances"] == 3
+    with Path(labels, "shard-000000.tar").open("r+b") as file:
+        file.seek(700)
+        file.write(b"\xff")
+    assert "shard-000000.tar does not match its checksum" in refusal("info", labels, "--verify")
+
+
+def test_labels_that_do_not_fit_are_refused(tones, tmp_path):
+    sequences = [each.units for each in LabelSet(tones["valid_labels"]).read(range(11))]
+    other = write_labels(tmp_path / "other", tones["valid"], sequences, 4, codebook="another")
+    constant = write_labels(tmp_path / "constant", tones["valid"], [0 * units for units in sequences], 4)
+    assert "different codebooks" in refusal(*fit_arguments(tones | {"valid_labels": other}, tmp_path))
+    assert "entropy of 0.000 bits" in refusal(
+        *fit_arguments({"train": tones["valid"], "train_labels": constant}, tmp_path)
+    )
+    assert "another corpus" in refusal(*fit_arguments(tones | {"train_labels": tones["valid_labels"]}, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("sampling", "share"),
+    [
+        (Sampling(), 0.1),
+        (Sampling(temperature=2), 0.25),
+        (Sampling(weights=[3, 1]), 0.75),
+        (Sampling(by="language", temperature=1e6), 1 / 2 * 4 / 22),
+    ],
+)
+def test_several_corpora_are_drawn_in_the_proportions_asked(tmp_path, sampling, share):
+    corpora, labels, units = [], [], np.arange(10) % 2
+    for name, count, level, languages in (("small", 4, 0.25, ["en"]), ("large", 36, 0.5, ["en", "fr"])):
+        corpora.append(
+            write_corpus(tmp_path / name, [[np.full(count_samples(10), level)] * count], languages=languages)
+        )
+        labels.append(write_labels(tmp_path / f"{name}-labels", corpora[-1], [units] * count, 2))
+    data = UnitData(train=corpora, train_labels=labels[::-1], sampling=sampling, pack_seconds=0.2, min_seconds=0)
+    levels = Counter(float(batch.pack.audio[0]) for batch in map(data.training_packs(), range(200)))
+    assert levels[0.25] / 200 == pytest.approx(share, abs=0.01)

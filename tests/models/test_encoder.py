@@ -1,0 +1,188 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import NO_DROPOUT, TINY
+from torchaudio.compliance import kaldi
+from torchaudio.functional import compute_deltas
+
+from hubert_lightning.data.masks import span_mask
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import count_frames, count_samples
+from hubert_lightning.models import windows
+from hubert_lightning.models.attention import attend
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.dropout import dropout
+from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.filterbank import log_mel
+from hubert_lightning.models.pack import Pack
+from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
+from hubert_lightning.settings import SHIPPED, read_settings
+from hubert_lightning.units.mfcc import mfcc
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def masked_pack(frames, probability=0.8):
+    rng = np.random.default_rng(0)
+    masks = [span_mask(count, probability, 10, rng) for count in frames]
+    return Pack.of([0.1 * torch.randn(count_samples(count)) for count in frames], np.concatenate(masks))
+
+
+@pytest.mark.parametrize(("size", "millions"), [("base", 95), ("large", 317), ("xlarge", 964)])
+def test_published_sizes(size, millions):
+    model = read_settings(SHIPPED / "models" / f"{size}.yaml")["model"]
+    with torch.device("meta"):
+        predictor = Predictor(Encoder(EncoderConfig(**model["encoder"])), ObjectiveConfig(**model["objective"]), [500])
+    assert round(sum(parameter.numel() for parameter in predictor.parameters()) / 1e6) == millions
+
+
+def test_initialisation_is_the_papers():
+    encoder = Encoder(EncoderConfig(layers=1))
+    assert encoder.frontend.convs[1].weight.std().item() == pytest.approx(math.sqrt(2 / (512 * 3)), rel=0.01)
+    assert encoder.position.direction.std().item() == pytest.approx(math.sqrt(4 / (128 * 768)), rel=0.01)
+    assert encoder.layers[0].qkv.weight.std().item() == pytest.approx(0.02, rel=0.01)
+    assert not encoder.layers[0].ffn_in.bias.any()
+    assert 0 <= encoder.mask_vector.min() < encoder.mask_vector.max() < 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"frontend": "filterbank"}, {"conv_norm": "layer", "standardize_audio": True}]
+)
+def test_a_clip_does_not_depend_on_its_neighbours(settings):
+    encoder, short, long = (
+        Encoder(EncoderConfig(**TINY | settings)).eval(),
+        torch.randn(16_000),
+        5 * torch.randn(160_000),
+    )
+    (alone,) = encoder.features([short], layer=2)
+    assert alone.shape == (49, 32)
+    torch.testing.assert_close(encoder.features([long, short, long], layer=2)[1], alone, rtol=0, atol=1e-5)
+    torch.testing.assert_close(encoder.features([short], layer=[1, 2])[0][1], alone)
+
+
+@pytest.mark.parametrize("frontend", ["waveform", "filterbank"])
+@pytest.mark.parametrize("frames", [[1, 9, 10, 500], [1], [3, 2]])
+def test_very_short_clips_train(frontend, frames):
+    pack = masked_pack(frames)
+    predictor = Predictor(Encoder(EncoderConfig(**TINY, frontend=frontend)), ObjectiveConfig(), [5])
+    loss = predictor(pack, torch.randint(5, (1, sum(frames))))["loss"]
+    loss.backward()
+    assert loss.isfinite() and all(parameter.grad.isfinite().all() for parameter in predictor.parameters())
+    assert frames[-1] < 500 or 0.5 < pack.masked.lengths[-1] / 500 < 0.63
+
+
+@pytest.mark.parametrize(("length", "probability", "share"), [(781, 0.8, 0.566), (250, 0.8, 0.567), (781, 0.65, 0.492)])
+def test_masked_share_is_the_papers(length, probability, share):
+    rng = np.random.default_rng(0)
+    assert np.mean([span_mask(length, probability, 10, rng) for _ in range(400)]) == pytest.approx(share, abs=0.006)
+
+
+def test_weights_and_label_sets_add_up():
+    pack, units = masked_pack([40, 70], 0.4), torch.randint(5, (2, 110))
+    objective = ObjectiveConfig(head="linear", masked_weight=0.7, unmasked_weight=0.3, penalty_weight=0)
+    predictor = Predictor(Encoder(EncoderConfig(**TINY, **NO_DROPOUT)), objective, [5, 9])
+    sums, (x, _) = predictor(pack, units), predictor.encoder(pack)
+    losses = sum(
+        torch.nn.functional.cross_entropy(h(x), u, reduction="none")
+        for h, u in zip(predictor.heads, units, strict=True)
+    )
+    torch.testing.assert_close(
+        sums["loss"], 0.7 * losses[pack.masked.index].sum() + 0.3 * losses[pack.visible.index].sum()
+    )
+    assert sums["count"] == 110
+
+
+def test_layer_drop_skips_at_its_rate_and_leaves_zero_gradients():
+    encoder, pack, skips = Encoder(EncoderConfig(**TINY, layer_drop=0.3)), masked_pack([12]), []
+    for _ in range(150):
+        encoder.zero_grad()
+        encoder(pack)[0][:, 0].sum().backward()
+        skips += [not layer.qkv.weight.grad.any() for layer in encoder.layers]
+    assert np.mean(skips) == pytest.approx(0.3, abs=0.07)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_dropout_is_unbiased_and_uncorrelated(dtype):
+    x = torch.ones(1000, 1000, dtype=dtype, requires_grad=True)
+    y = dropout(x, 0.1, training=True)
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and y.float().mean().item() == pytest.approx(1, abs=0.003)
+    dropped = (y == 0).float()
+    assert dropped.mean().item() == pytest.approx(0.1, abs=0.001)
+    for lines in (dropped, dropped.T):  # as for independent draws
+        assert lines.sum(1).var().item() == pytest.approx(90, rel=0.15)
+        assert torch.corrcoef(lines[:300]).triu(1).square().sum().item() / (300 * 299 / 2) == pytest.approx(
+            1e-3, rel=0.2
+        )
+    assert (dropped * (dropout(x, 0.1, training=True) == 0)).mean().item() == pytest.approx(0.01, abs=0.0005)
+
+
+def test_attention_with_dropout_has_true_gradients_and_mean():
+    pack = masked_pack([5, 14], 0.3)
+    q = torch.randn(len(pack.masked.index), 2, 4, dtype=torch.float64, requires_grad=True)
+    k, v = (torch.randn(19, 2, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
+
+    def attention(q, k, v, seed=0, rate=0.25):
+        torch.manual_seed(seed)
+        return attend(q, k, v, pack.masked, pack.frames, rate)
+
+    assert torch.autograd.gradcheck(attention, (q, k, v), fast_mode=True)
+    mean = torch.stack([attention(q, k, v, seed) for seed in range(1000)]).mean(0)
+    torch.testing.assert_close(mean, attention(q, k, v, rate=0), rtol=0, atol=0.1)
+    assert not torch.allclose(attention(q, k, v), mean, atol=0.1)
+
+
+def test_gpu_path_is_one_graph_for_every_pack_size():
+    """The meta device checks wiring only. `hubert doctor` checks the numbers on a real card."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    encoder = Encoder(EncoderConfig(**TINY, layer_drop=0)).to("meta", torch.bfloat16)
+    encoder.compile_layers(backend=backend, fullgraph=True)
+    for frames in ([30, 70, 55], [90, 41], [25, 33, 80, 47]):
+        pack = masked_pack(frames).to("meta")
+        x, _ = encoder(pack, wanted=pack.masked)
+        x.sum().backward()
+        assert x.shape == (sum(pack.masked.lengths), 32)
+    assert len(graphs) == 2  # the last layer takes only masked queries
+    assert all("flash_attention" in graph.code for graph in graphs)
+    assert all(parameter.grad is not None for parameter in encoder.parameters())
+
+
+@given(st.integers(400, 2_200_000), st.integers(10_000, 900_000))
+def test_windows_give_every_frame_once(samples, block):
+    def first_samples(pack):
+        assert pack.frames.longest <= windows.WINDOW_FRAMES
+        return torch.cat([each[::320][:count] for each, count in zip(pack.waveforms, pack.frames.lengths, strict=True)])
+
+    audio = torch.arange(samples, dtype=torch.float32)
+    for rows in windows.map_frames(first_samples, [audio, audio.split(block)], torch.device("cpu")):
+        assert rows.tolist() == list(range(0, 320 * count_frames(samples), 320))
+
+
+@pytest.mark.parametrize("waveform", [torch.zeros(399), torch.zeros(1, 16_000), torch.zeros(16_000, dtype=torch.int16)])
+def test_features_refuses_what_is_not_a_waveform(waveform):
+    with pytest.raises(UserError, match="1-D float"):
+        Encoder(EncoderConfig(**TINY)).features([waveform])
+
+
+def test_mfcc_and_filterbank_equal_fairseqs_torchaudio_recipe(real_corpus):
+    for utterance in real_corpus.read(range(3)):
+        for dtype, tolerance in ((torch.float64, 5e-4), (torch.float32, 2e-3)):  # torchaudio's filters are float32
+            audio = torch.from_numpy(utterance.audio).to(dtype)
+            cepstra = kaldi.mfcc(audio[None], sample_frequency=16_000, use_energy=False).T
+            first = compute_deltas(cepstra)
+            torch.testing.assert_close(
+                mfcc(audio), torch.cat([cepstra, first, compute_deltas(first)]).T, rtol=0, atol=tolerance
+            )
+        torch.testing.assert_close(log_mel(audio, 40), kaldi.fbank(audio[None], num_mel_bins=40), rtol=0, atol=2e-3)

@@ -1,0 +1,104 @@
+"""Callbacks that watch a training run from inside, or do it harm."""
+
+import json
+import os
+import signal
+import time
+import zlib
+from pathlib import Path
+
+import torch
+from lightning import Callback
+
+
+class Record(Callback):
+    """Each rank notes its packs and its final weights, and rank 0 the first update's gradient."""
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        row = {
+            "step": trainer.global_step,
+            "ids": batch.ids,
+            "crops": zlib.crc32(batch.pack.audio.numpy().tobytes()),
+            "masked": batch.pack.masked.index.tolist(),
+        }
+        with Path(trainer.default_root_dir, f"packs-{trainer.global_rank}.jsonl").open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        path = Path(trainer.default_root_dir, "gradient.pt")
+        if trainer.global_step == 1 and trainer.is_global_zero and not path.exists():
+            # After one step, Adam's first moment is a tenth of the gradient that it was given.
+            state = trainer.optimizers[0].state
+            torch.save({name: 10 * state[p]["exp_avg"] for name, p in pl_module.named_parameters() if p in state}, path)
+
+    def on_train_end(self, trainer, pl_module):
+        torch.save(
+            {"state_dict": pl_module.state_dict()}, Path(trainer.default_root_dir, f"rank-{trainer.global_rank}.pt")
+        )
+
+
+def packs(folder):
+    """All ranks' packs, in the order of their numbers."""
+    ranks = [[json.loads(line) for line in path.read_text().splitlines()] for path in sorted(folder.glob("packs-*"))]
+    return [row for rows in zip(*ranks, strict=True) for row in rows]
+
+
+class Interrupt(Callback):
+    """Sends a signal in the given step, to this process or to all, while rank 1 lags a second behind."""
+
+    def __init__(self, step: int, name: str, micro_batch: int = 0, everyone: bool = False):
+        self.moment, self.number, self.everyone = (step, micro_batch), getattr(signal, name), everyone
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if (trainer.global_step, batch_idx % trainer.accumulate_grad_batches) != self.moment:
+            return
+        if not trainer.is_global_zero:
+            time.sleep(1)
+        else:
+            Path(trainer.default_root_dir, "signalled").write_text(str(time.time()))
+            os.kill(0 if self.everyone else os.getpid(), self.number)
+
+
+class Poison(Callback):
+    """Puts a NaN into the last rank's audio in the given steps."""
+
+    def __init__(self, steps: list[int]):
+        self.steps = steps
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if trainer.global_step in self.steps and trainer.global_rank == trainer.world_size - 1:
+            batch.pack.audio[500] = torch.nan
+
+
+class Greedy(Callback):
+    def on_train_batch_start(self, *_):
+        torch.empty(1 << 58)
+
+
+class KillWhileSaving(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+        if trainer.global_step == self.step:
+            checkpoint["last"] = self
+
+    def __reduce__(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Pause(Callback):
+    """Waits in each of the given steps until a signal arrives, so that a test can disturb the job just then."""
+
+    def __init__(self, steps: list[int]):
+        self.steps = steps
+
+    def on_train_batch_start(self, trainer, *_):
+        from hubert_lightning.signals import received_signals
+
+        marker = Path(trainer.default_root_dir, f"paused-{trainer.global_step}")
+        if trainer.global_step in self.steps and trainer.is_global_zero and not marker.exists():
+            marker.touch()
+            deadline = time.monotonic() + 60
+            while not received_signals and time.monotonic() < deadline:
+                time.sleep(0.05)
