@@ -1,0 +1,150 @@
+"""`hubert report`."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hubert_lightning.files import atomic_write, read_json
+from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.pipeline.layer_scores import layer_scores
+from hubert_lightning.pipeline.plan import REPORT_FILE
+from hubert_lightning.pipeline.scores import results
+from hubert_lightning.pipeline.stages import Run, Stage
+from hubert_lightning.pipeline.validation import Validation
+from hubert_lightning.results import page, plots
+from hubert_lightning.results.curves import training_plots
+from hubert_lightning.results.quality import count_pairs
+from hubert_lightning.results.spectrogram import SECONDS, Tier, spectrogram
+
+MAX_UTTERANCES = 500
+RESULT_COLUMNS = {  # the main figures first, where a phone shows them
+    "units": ("Name", ""),
+    "pnmi": ("PNMI", ".3f"),
+    "wer": ("WER", ".1%"),
+    "cer": ("CER", ".1%"),
+    "features": ("Features", ""),
+    "layer": ("Layer", "d"),
+    "clusters": ("Units", "d"),
+    "used_units": ("In use", "d"),
+    "entropy_bits": ("Entropy, bits", ".2f"),
+    "phone_purity": ("Phone purity", ".3f"),
+    "cluster_purity": ("Cluster purity", ".3f"),
+}
+TRANSCRIPT_COLUMNS = {"id": ("Utterance", ""), "reference": ("Said", ""), "hypothesis": ("Heard", "")}
+
+
+def report(folder: Path) -> Path:
+    """Write a run's results so far as one self-contained page, report.html in its folder.
+
+    Args:
+        folder: The --out folder of `hubert run`, `hubert finetune` or `hubert demo`.
+    """
+    run = Run.open(folder)
+    rows, validation = results(run), Validation(run)
+    aligned = _aligned_utterances(validation)
+    sections = [
+        page.section("Results", "Measured on the validation audio.", [page.table(rows, RESULT_COLUMNS)]),
+        page.section(
+            "Quality by round and layer",
+            "PNMI is the share of the uncertainty about a frame's phone that its unit removes. Each layer is clustered "
+            "afresh on a sample of the validation audio, so its score differs from that of a round's units.",
+            [page.panels(_quality_plots(run, validation, rows))],
+        ),
+        page.section(
+            "An utterance",
+            "The spectrogram, above any phones and units. A blue box is a stretch of one unit.",
+            _utterance(validation, aligned),
+        ),
+        *(_training(run, stage) for stage in run.stages if stage.kind == "train"),
+        page.section(
+            "Unit usage",
+            "The share of the validation frames that each unit takes.",
+            [page.panels({name: plots.usage_plot(labels.counts) for name, labels in validation.labels.items()})],
+        ),
+        page.section(
+            "Units and phones",
+            "A column is a unit, shaded by the phones spoken during it. Units that each stand for one phone make a "
+            f"dark staircase. Counted on up to {MAX_UTTERANCES} utterances; the rows are the commonest phones, "
+            f"{plots.MAX_PHONES} at most.",
+            _phone_maps(validation, aligned),
+        ),
+    ]
+    parts = [page.paragraph(f"A hubert-lightning run of the recipe {run.recipe}.")]
+    parts += map(page.notice, [*_cautions(run), *validation.gaps])
+    with atomic_write(run.folder / REPORT_FILE) as file:
+        file.write(page.page(run.folder.name, parts + sections))
+    return Path(folder, REPORT_FILE)
+
+
+def _cautions(run: Run) -> Iterator[str]:
+    if run.recipe == "demo":
+        yield "This demo's speech is synthetic, from eSpeak NG. Its scores say nothing about real speech."
+    if waiting := [stage.name for stage in run.stages if stage.kind != "report" and not run.is_done(stage)]:
+        yield f"This run is unfinished. Stages left: {', '.join(waiting)}."
+    if not run.phones and any(run.calls("evaluate")):
+        yield "This run has no phone times. To score its units, repeat `hubert run` with --phones."
+
+
+def _aligned_utterances(validation: Validation) -> np.ndarray:
+    """The numbers of the first utterances with phone times. A corpus and its labels have the same order."""
+    shards = next(iter(validation.labels.values()), validation.corpus)
+    numbers: list[int] = []
+    if shards and validation.alignments:
+        with validation.optional("Phones are not shown."):
+            spans = validation.alignments.spans
+            numbers += islice((n for n, entry in enumerate(shards.metadata()) if entry["id"] in spans), MAX_UTTERANCES)
+    return np.array(numbers, dtype=int)
+
+
+def _quality_plots(run: Run, validation: Validation, rows: list[dict[str, Any]]) -> dict[str, str]:
+    drawn = {}
+    if by_round := {row["units"]: row["pnmi"] for row in rows if "pnmi" in row}:
+        drawn["PNMI of each round's units"] = plots.bar_plot(by_round, "PNMI")
+    models = layer_scores(run, validation)
+    for key in ("pnmi", "phone_purity") if models else ():
+        lines = [
+            plots.Line(name, {row["layer"]: row[key] for row in layers}, colour)
+            for (name, layers), colour in zip(models.items(), cycle(plots.COLOURS))
+        ]
+        drawn[f"{RESULT_COLUMNS[key][0]} of each model's layers"] = plots.line_plot(lines, "layer")
+    return drawn
+
+
+def _utterance(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
+    if not (corpus := validation.corpus):
+        return
+    with validation.optional("The spectrogram is left out."):
+        candidates = aligned if len(aligned) else np.arange(len(corpus))
+        chosen = candidates[[corpus.num_samples[candidates].clip(max=int(SECONDS * SAMPLE_RATE)).argmax()]]
+        (utterance,) = corpus.read(chosen)
+        name, text = utterance.metadata["id"], utterance.metadata.get("text")
+        tiers = [Tier.of_phones(validation.alignments, name)] if validation.alignments and len(aligned) else []
+        tiers += [Tier.of_units(key, next(labels.read(chosen)).units) for key, labels in validation.labels.items()]
+        yield page.wide_figure(f"{name}: {text}" if text else name, spectrogram(utterance.audio, tiers))
+
+
+def _phone_maps(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
+    if not (alignments := validation.alignments):
+        return
+    for name, labels in validation.labels.items():
+        with validation.optional(f"The map of {name} is left out."):
+            # With no utterance aligned, counting one gives the message that shows both kinds of id.
+            joint, _ = count_pairs(labels.read(aligned if len(aligned) else range(1)), alignments, len(labels.counts))
+            yield page.wide_figure(name, plots.phone_map(joint, alignments.phones))
+
+
+def _training(run: Run, stage: Stage) -> str:
+    folder = (run.folder / stage.outputs[0]).parent
+    targets = [Path(labels).parts[1] for labels in stage.calls[0]["data"].get("valid_labels", [])]
+    transcripts = folder / "valid-transcripts.json"
+    parts = [
+        page.panels(training_plots(folder, targets)),
+        page.table(read_json(transcripts) if transcripts.exists() else [], TRANSCRIPT_COLUMNS),
+    ]
+    if not targets:
+        return page.section("Fine-tuning", "Errors and transcripts come from greedy decoding.", parts)
+    baseline = "The dashed line is the accuracy of always guessing the commonest unit."
+    return page.section(f"Pre-training: {folder.name}", baseline, parts)

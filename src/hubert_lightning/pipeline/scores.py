@@ -1,0 +1,19 @@
+"""A run's table of results."""
+
+from typing import Any
+
+from hubert_lightning.files import read_json
+from hubert_lightning.pipeline.stages import Run
+from hubert_lightning.training.tracking import read_metrics
+
+
+def results(run: Run) -> list[dict[str, Any]]:
+    """A row for each set of units scored so far, and one for the recogniser."""
+    paths = [run.folder / call["folder"] / "quality.json" for call in run.calls("evaluate")]
+    rows = [read_json(path) for path in paths if path.exists()]
+    scored = [row for row in read_metrics(run.folder / "finetune") if "valid/wer" in row]
+    if scored:
+        rows.append(
+            {"units": "finetune" if rows else None, "wer": scored[-1]["valid/wer"], "cer": scored[-1]["valid/cer"]}
+        )
+    return rows
