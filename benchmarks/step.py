@@ -48,7 +48,9 @@ def worker(python: str, name: str, device: str, batches: Path) -> Iterator[Calla
     here = Path(__file__).parent
     command = [python, str(here / "contenders.py"), name, device, str(batches)]
     environment = os.environ | {"PYTHONPATH": str(here.parent / "src")}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
 
         def step(batch: int, repeats: int) -> list[float]:
             print(json.dumps([batch, repeats]), file=process.stdin, flush=True)

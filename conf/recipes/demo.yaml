@@ -1,7 +1,5 @@
 # What `hubert demo` runs on its synthetic speech.
 size: small
-model:
-  encoder: {width: 128, layers: 3, heads: 2, ffn_width: 384, position_kernel: 16, position_groups: 8}
 data: {batch_seconds: 20, pack_seconds: 20}
 trainer: {max_steps: 400, val_check_interval: 200, log_every_n_steps: 20}
 rounds:

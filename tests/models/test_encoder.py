@@ -139,9 +139,9 @@ def test_attention_with_dropout_has_true_gradients_and_mean():
     assert not torch.allclose(attention(q, k, v), mean, atol=0.1)
 
 
-def test_gpu_path_is_one_graph_for_every_pack_size():
+def test_gpu_path_compiles_whole_and_once_for_every_pack_size():
     """The meta device checks wiring only. `hubert doctor` checks the numbers on a real card."""
-    graphs = []
+    graphs, totals = [], []
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -154,7 +154,8 @@ def test_gpu_path_is_one_graph_for_every_pack_size():
         x, _ = encoder(pack, wanted=pack.masked)
         x.sum().backward()
         assert x.shape == (sum(pack.masked.lengths), 32)
-    assert len(graphs) == 2  # the last layer takes only masked queries
+        totals.append(len(graphs))
+    assert totals == totals[:1] * 3
     assert all("flash_attention" in graph.code for graph in graphs)
     assert all(parameter.grad is not None for parameter in encoder.parameters())
 

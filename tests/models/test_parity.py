@@ -70,7 +70,9 @@ def reference_loss(reference, head, waveforms, masks, units, penalty_weight=0.0,
 
 def head_for(predictor):
     ours = predictor.heads[0]
-    head = LogitGenerator(ours.projection.in_features, UNITS, ours.projection.out_features, skip_masked=False, skip_nomask=True)
+    head = LogitGenerator(
+        ours.projection.in_features, UNITS, ours.projection.out_features, skip_masked=False, skip_nomask=True
+    )
     head.to(ours.embeddings.dtype).final_proj.load_state_dict(ours.projection.state_dict())
     head.label_embeddings.data.copy_(ours.embeddings)
     return head
@@ -106,7 +108,7 @@ def test_outputs_and_gradients_equal_transformers(layout, only_masked):
     reference, pack = reference_for(encoder), Pack.of(waveforms, np.concatenate(masks))
     found, _ = encoder(pack, wanted=pack.masked if only_masked else None)
     if encoder.config.standardize_audio:
-        waveforms = [functional.layer_norm(waveform, waveform.shape) for waveform in waveforms]
+        waveforms = [functional.layer_norm(waveform, waveform.shape, eps=1e-7) for waveform in waveforms]
     outputs = (
         reference(w[None], mask_time_indices=torch.from_numpy(m)[None]) for w, m in zip(waveforms, masks, strict=True)
     )

@@ -50,11 +50,11 @@ class _Packs(Dataset):
             return error
 
 
-class PackLoader(DataLoader):
-    """Yields `read(number)` for each number, in order."""
+class PackLoader:
+    """Yields `read(number)` for each number, in order. Were it a DataLoader, Lightning would try to rebuild it."""
 
     def __init__(self, read: Callable[[int], Any], numbers: Iterable[int], workers: int, device: torch.device) -> None:
-        super().__init__(
+        self._loader = DataLoader(
             _Packs(read),
             batch_size=None,
             sampler=numbers,
@@ -64,8 +64,11 @@ class PackLoader(DataLoader):
             generator=torch.Generator(),  # leaves the global generator alone
         )
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return map(_raise_errors, super().__iter__())
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_raise_errors, self._loader)
 
 
 def _raise_errors(batch: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling, mix
@@ -125,18 +124,18 @@ class PackedData(LightningDataModule, ABC):
         """The room that each utterance takes in a pack."""
         return np.minimum(count_frames(corpus.num_samples[numbers]), self.max_frames)
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> PackLoader:
         assert self.trainer is not None
         first = self.trainer.global_step * self.packs_per_update + self.trainer.global_rank
         return self._loader(self.training_packs(), Endless(first, self.trainer.world_size))
 
-    def val_dataloader(self) -> DataLoader:
+    def val_dataloader(self) -> PackLoader:
         return self._evaluation_loader("valid")
 
-    def test_dataloader(self) -> DataLoader:
+    def test_dataloader(self) -> PackLoader:
         return self._evaluation_loader("test")
 
-    def predict_dataloader(self) -> DataLoader:
+    def predict_dataloader(self) -> PackLoader:
         assert self.trainer is not None
         packs = self._evaluation_packs("test")
         share = equal_share(len(packs), self.trainer.global_rank, self.trainer.world_size)
@@ -154,7 +153,7 @@ class PackedData(LightningDataModule, ABC):
             for utterances in packs_in_order(self.frames(corpus, slice(None)), self.pack_frames)
         ]
 
-    def _evaluation_loader(self, split: str) -> DataLoader:
+    def _evaluation_loader(self, split: str) -> PackLoader:
         assert self.trainer is not None
         packs = self._evaluation_packs(split)
         share = equal_share(len(packs), self.trainer.global_rank, self.trainer.world_size)
@@ -175,7 +174,7 @@ class PackedData(LightningDataModule, ABC):
             raise UserError(f"This command needs a prepared corpus in data.{split}.")
         return self.corpora[split]
 
-    def _loader(self, read: Callable[[int], Any], numbers: Iterable[int]) -> DataLoader:
+    def _loader(self, read: Callable[[int], Any], numbers: Iterable[int]) -> PackLoader:
         assert self.trainer is not None
         device, workers = self.trainer.strategy.root_device, self.workers
         if workers is None and device.type == "cpu":  # the step keeps every core busy; only a network wait can overlap

@@ -50,7 +50,7 @@ FIXED = {
     "add_adapter": False,
     "adapter_attn_dim": None,
 }
-STANDARDIZE_EPS = 1e-7
+STANDARDIZE_EPS = 1e-7  # fixed in its feature extractor
 TOKENIZERS = {"characters": "Wav2Vec2CTCTokenizer", "phones": "Wav2Vec2PhonemeCTCTokenizer"}
 
 

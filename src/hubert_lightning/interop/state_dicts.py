@@ -70,7 +70,7 @@ class StateDictModel(Source):
             taken = ", ".join(f"{name}={known[name]}" for name in unknown)
             log.warning("%s: taking %s, as in the released models of its shape.", self.path, taken)
         settings["frontend_grad_scale"] = 1.0 if layer_norms else 0.1
-        return EncoderConfig(**settings | known)
+        return EncoderConfig(**settings | known, standardize_eps=1e-5)
 
     def encoder_weights(self) -> dict[str, Tensor]:
         return from_transformers(self.config, self.weights, self.path)

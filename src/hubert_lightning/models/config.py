@@ -22,8 +22,8 @@ class EncoderConfig:
     """Whether the convolutions have biases."""
     standardize_audio: bool = False
     """Give each whole utterance zero mean and unit variance before the convolutions."""
-    standardize_eps: float = 1e-5
-    """Added to that variance."""
+    standardize_eps: float = 1e-7
+    """Added to that variance. fairseq adds 1e-5, which transformers cannot express."""
     projection_norm: bool = True
     """LayerNorm between the front end and its projection."""
     width: int = 768

@@ -37,7 +37,7 @@ def run_locally(run: Run) -> None:
                 _in_new_process(run, stage)
             else:
                 execute(run, stage)
-            log.info("%s took %.0f s", stage.name, time.monotonic() - started)
+            log.info("%s took %.2f s", stage.name, time.monotonic() - started)
         finally:
             logger.removeHandler(to_file)
             to_file.close()

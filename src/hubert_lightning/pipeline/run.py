@@ -7,17 +7,17 @@ from typing import Any
 from hubert_lightning.data.loaders import accumulation
 from hubert_lightning.data.packed import packs_per_update
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json, remove_partials, require_same_settings, sole_writer
+from hubert_lightning.files import remove_partials, require_same_settings, sole_writer
 from hubert_lightning.pipeline.estimate import estimate
 from hubert_lightning.pipeline.jobs import active_jobs, job_names
 from hubert_lightning.pipeline.local import local_devices, run_locally
 from hubert_lightning.pipeline.plan import Plan
 from hubert_lightning.pipeline.recipe import FIT_SECTIONS, read_recipe
+from hubert_lightning.pipeline.scores import results
 from hubert_lightning.pipeline.site import Resources, Site, read_site
 from hubert_lightning.pipeline.stages import RUN_FILE, Run
 from hubert_lightning.pipeline.status import status
 from hubert_lightning.pipeline.submit import submit, write_scripts
-from hubert_lightning.training.tracking import read_metrics
 
 
 def run(
@@ -110,17 +110,6 @@ def finetune(
     overrides = overrides or {}
     own = {"preset": preset} | {section: overrides[section] for section in FIT_SECTIONS if section in overrides}
     return run("finetune", train, valid, out, None, model, slurm, dry_run, overrides | {"finetune": own})
-
-
-def results(run: Run) -> list[dict[str, Any]]:
-    """A row for each set of units, and one for the recogniser."""
-    rows = [read_json(run.folder / call["folder"] / "quality.json") for call in run.calls("evaluate")]
-    scored = [row for row in read_metrics(run.folder / "finetune") if "valid/wer" in row]
-    if scored:
-        rows.append(
-            {"units": "finetune" if rows else None, "wer": scored[-1]["valid/wer"], "cer": scored[-1]["valid/cer"]}
-        )
-    return rows
 
 
 def _require_even_shares(plan: Plan, site: Site | None) -> None:

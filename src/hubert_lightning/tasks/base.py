@@ -66,9 +66,10 @@ class Task(LightningModule, ABC):
         return next((logger for logger in self.loggers if isinstance(logger, Tracker)), None)
 
     def configure_model(self) -> None:
-        if self.network is None and self._trainer is not None and not self.trainer.ckpt_path:
-            if self.trainer.state.fn != "fit":
-                raise UserError("There is no trained model to run. Give its checkpoint as --ckpt_path.")
+        fresh = (
+            self._trainer is not None and self.trainer.state.fn == "fit" and not getattr(self.trainer, "resumes", False)
+        )
+        if fresh and self.network is None:
             torch.manual_seed(self.data.seed)
             self.build()
 
@@ -174,8 +175,9 @@ class Task(LightningModule, ABC):
         sums, self._evaluation = self._over_ranks(self._evaluation), {}
         metrics = self.metrics({name: total.cpu() for name, total in sums.items()})
         metrics = {f"{split}/{name}": value for name, value in metrics.items()}
-        self.log_dict(metrics, logger=False, sync_dist=True)  # for callbacks, and as the result of `validate`
-        for logger in self.loggers if not self.trainer.sanity_checking else ():
+        fitting = self.trainer.state.fn == "fit"  # Lightning would then file the metrics one step early
+        self.log_dict(metrics, logger=not fitting, sync_dist=True)
+        for logger in self.loggers if fitting and not self.trainer.sanity_checking else ():
             logger.log_metrics(metrics, self.global_step)
 
     def _over_ranks(self, sums: Sums) -> Sums:

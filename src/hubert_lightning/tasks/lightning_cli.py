@@ -1,6 +1,7 @@
 """`hubert fit`, `validate`, `test` and `predict`."""
 
 import argparse
+import copy
 import json
 import logging
 import warnings
@@ -29,7 +30,13 @@ TASKS: dict[str, tuple[type[Task], type[PackedData]]] = {
 }
 
 # Lightning's advice on these does not apply: worker counts and lengths are chosen, and the weights are ours.
-NOISE = (".*does not have many workers", ".*LeafSpec", ".*args parameter is intended", ".*`srun` command is available")
+NOISE = (
+    ".*does not have many workers",
+    ".*LeafSpec",
+    ".*infer the batch indices",
+    ".*args parameter is intended",
+    ".*`srun` command is available",
+)
 
 
 def run_lightning(command: str, arguments: list[str]) -> None:
@@ -60,6 +67,10 @@ def run_lightning(command: str, arguments: list[str]) -> None:
         # The checkpoint's settings come first, so that the command line still has the last word.
         inherited = {"model": stored["settings"]["model"], "data": stored["batches"]}
         arguments = [f"--config={json.dumps(inherited)}", *arguments, f"--ckpt_path={path}"]
+    elif command != "fit" and not any(
+        word in ("-h", "--help") or word.startswith("--print_config") for word in arguments
+    ):
+        raise UserError(f"Name the model to {command} with --ckpt_path: a checkpoint, or the folder of a run or a fit.")
     task = chosen.get("task", MaskedPrediction.name)
     with one_line_errors():
         _Cli(task, [command, *arguments])
@@ -89,10 +100,12 @@ def parse_fit_settings(settings: dict[str, Any], place: object) -> Namespace:
     parser.add_argument("--task", default=MaskedPrediction.name)
     model, data = task_classes(settings.get("task", MaskedPrediction.name))
     for key, kind in {"model": model, "data": data, "trainer": Trainer}.items():
-        parser.add_class_arguments(kind, key, instantiate=key == "model")
+        parser.add_class_arguments(kind, key)
     with one_line_errors(place):
-        parsed = parser.parse_object(settings)
-        parser.instantiate_classes(parsed.clone())
+        parsed = parser.parse_object(copy.deepcopy(settings))
+    alone = ArgumentParser()
+    alone.add_class_arguments(model, "model")
+    alone.instantiate_classes(Namespace(model=parsed.model.clone()))  # lets its settings check their own ranges
     return parsed
 
 

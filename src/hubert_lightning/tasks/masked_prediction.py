@@ -107,6 +107,10 @@ class MaskedPrediction(Task):
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, str]:
         """Each utterance's likeliest units of the first label set, with nothing masked."""
+        if not self.targets:
+            raise UserError(
+                "This model has no prediction head. For its units, use `hubert cluster` and `hubert units`."
+            )
 
         def units(pack: Pack) -> Tensor:
             return self.network.heads[0](self.network.encoder(pack)[0]).argmax(1)

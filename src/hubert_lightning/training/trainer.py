@@ -68,7 +68,7 @@ class Trainer(lightning.Trainer):
             precision = "bf16-mixed" if has_fast_bf16(torch.device("cuda" if on_gpu else "cpu")) else "32-true"
         self.folder, self.validation_steps = Path(default_root_dir).absolute(), val_check_interval
         self.tracker = Tracker(self.folder, wandb)
-        self.continues_folder = False
+        self.resumes = self.continues_folder = False
         self.saves = enable_checkpointing and not kwargs.get("fast_dev_run")
         own_callbacks = [Monitor(enable_progress_bar), *[Checkpoints(checkpoints)] * self.saves]
         plugins = [*(plugins or ()), *cluster_environment()]
@@ -120,8 +120,9 @@ class Trainer(lightning.Trainer):
             if self.saves and (saved := saved_checkpoints(self.folder)):
                 ckpt_path, self.continues_folder = saved[max(saved)], True
                 log.info("Continuing from step %d", max(saved))
+            self.resumes = ckpt_path not in (None, "last")
             try:
-                super().fit(model, datamodule=datamodule, ckpt_path=None if ckpt_path == "last" else ckpt_path)
+                super().fit(model, datamodule=datamodule, ckpt_path=ckpt_path if self.resumes else None)
             except (RuntimeError, MemoryError) as error:
                 if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
                     raise

@@ -1,0 +1,125 @@
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import slurm_cluster
+import yaml
+from slurm_cluster import ask, wait_until
+from support import HUBERT, TINY_RECIPE, assert_same_weights, fit_arguments, hubert, hubert_process, refusal, spy
+
+from hubert_lightning.settings import merged
+from hubert_lightning.training.checkpoints import saved_checkpoints
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+SITE = {"partition": "shared", "time": "0:20:00", "gpus": 0, "cpus": 1, "nodes": 2, "array": 2, "warning_seconds": 10}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    if not slurm_cluster.is_installed() and "CI" not in os.environ:
+        pytest.skip("Slurm is not installed")
+    with slurm_cluster.running():
+        yield
+
+
+@pytest.fixture
+def command(speech, tmp_path):
+    (tmp_path / "site.yaml").write_text(yaml.safe_dump(SITE | {"setup": ["echo set up for $SLURM_JOB_NAME"]}))
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(merged(TINY_RECIPE, {"trainer": {"max_steps": 8}})))
+    return [
+        "run",
+        tmp_path / "tiny.yaml",
+        "--train",
+        speech / "train",
+        "--valid",
+        speech / "valid",
+        "--prepare.workers=1",
+    ]
+
+
+def states(folder):
+    return {row["stage"]: row for row in hubert("status", folder, "--json").json}
+
+
+def wait_for(folder, path):
+    def there():
+        assert ask("squeue", "--noheader") or path.exists(), states(folder)
+        return path.exists()
+
+    wait_until(there, 300)
+
+
+def test_a_chain_survives_preemption_and_the_time_limit_bit_for_bit(command, tmp_path):
+    folder = tmp_path / 'my run\'s $(touch x) "folder"'
+    pause = f"--rounds.round1.trainer.callbacks={yaml.safe_dump([spy('Pause', steps=[2, 5])], default_flow_style=True)}"
+    submit = [*command, "--out", folder, "--slurm", tmp_path / "site.yaml", pause, "--json"]
+    jobs = [row["job"] for row in hubert(*submit).json]
+    queued = set(ask("squeue", "--noheader", "--format=%F"))
+    assert [row["job"] for row in hubert(*submit).json] == jobs  # nothing is submitted twice
+    assert set(ask("squeue", "--noheader", "--format=%F")) <= queued
+    assert "has jobs on SLURM" in refusal(*command, "--out", folder)
+    hubert(*command, "--out", tmp_path / "undisturbed", "--trainer.devices=2")
+
+    wait_for(folder, folder / "round1" / "paused-2")
+    job = states(folder)["round1.train"]
+    assert job["state"] == "running" and states(folder)["round2.train"]["state"] == "queued"
+    subprocess.run(
+        ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"], check=True
+    )
+    wait_for(folder, folder / "round1" / "paused-5")
+    subprocess.run(["scancel", "--signal=USR1", job["job"]], check=True)  # what --signal sends before the time limit
+    wait_for(folder, folder / "report.html")
+
+    log = (folder / "stages" / "round1.train" / "log.txt").read_text()
+    assert (
+        "SIGTERM: saved step 3" in log and "SIGUSR1: saved step 6" in log and log.count("set up for round1.train") == 3
+    )
+    assert {row["state"] for row in states(folder).values()} == {"done"}
+    for name in ("round1", "round2"):
+        assert_same_weights(folder / name / "model.ckpt", tmp_path / "undisturbed" / name / "model.ckpt")
+    assert not any(tmp_path.rglob("x"))
+
+
+def test_a_failed_stage_cancels_the_rest_and_status_says_why(command, tmp_path):
+    folder, site = tmp_path / "run", ["--slurm", tmp_path / "site.yaml"]
+    hubert(*command, "--out", folder, *site, "--rounds.round1.targets.clusters=60000")
+    wait_until(lambda: not ask("squeue", "--noheader"))
+    rows = list(states(folder).values())
+    assert [row["state"] for row in rows] == ["done", "failed", *["cancelled"] * (len(rows) - 2)]
+    assert "too few for 60000 clusters" in rows[1]["cause"] and rows[1]["cause"] in Path(rows[1]["log"]).read_text()
+
+    again = hubert(*command, "--out", folder, *site, "--site.sbatch=[--hold]", "--json").json
+    assert [row["state"] for row in again[:3]] == ["done", "queued", "queued"]
+    hubert("cancel", folder)
+    wait_until(lambda: not ask("squeue", "--noheader"))
+    assert states(folder)["round1.cluster"]["state"] == "cancelled"
+
+
+def test_a_users_own_script_trains_and_scancel_saves_without_requeueing(tones, tmp_path):
+    settings = {"trainer": {"num_nodes": 2, "callbacks": [spy("Pause", steps=[1])]}}
+    line = shlex.join(["srun", *HUBERT, *fit_arguments(tones, tmp_path, settings)])
+    (tmp_path / "job.sh").write_text(f"#!/bin/sh\n#SBATCH --nodes=2 --ntasks-per-node=1 --requeue\n{line}\n")
+    (job,) = ask("sbatch", "--parsable", f"--output={tmp_path}/log", str(tmp_path / "job.sh"))
+    wait_until((tmp_path / "paused-1").exists)
+    subprocess.run(["scancel", job], check=True)
+    wait_until(lambda: not ask("squeue", "--noheader"))
+    assert ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T") == ["CANCELLED"]
+    assert list(saved_checkpoints(tmp_path)) == [2] and not (tmp_path / "model.ckpt").exists()
+
+
+def test_impossible_resources_are_refused_before_anything_is_queued(command, tmp_path):
+    submit = [*command, "--out", tmp_path / "run", "--slurm", tmp_path / "site.yaml"]
+    assert "round1.train/job.sbatch" in refusal(*submit, "--site.stages.train.cpus=99")
+    assert "nowhere" in refusal(*submit, "--site.partition=nowhere")
+    assert "cannot be shared equally among 3 devices" in refusal(*submit, "--site.nodes=3")
+    assert not ask("squeue", "--noheader")
+
+
+def test_doctor_runs_as_a_job(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = hubert_process("doctor", "--slurm", tmp_path / "site.yaml").out.splitlines()
+    assert [line.split(",")[0] for line in lines] == ["all-reduce: ok", "FAISS: ok", "training step: ok"]
+    assert "2 ranks" in lines[0]
