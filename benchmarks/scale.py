@@ -93,7 +93,8 @@ def index() -> None:
         everyone = [number for share in shares for number in share]
         print(f"{lengths.sum() / 16_000 / 3600:.0f} h; {output.strip()}; {seconds:.1f} s for the whole process")
         print(
-            f"that update: one pack for each of {len(shares)} ranks, {len(everyone)} utterances, {len(set(everyone))} different"
+            f"that update: one pack for each of {len(shares)} ranks, "
+            f"{len(everyone)} utterances, {len(set(everyone))} different"
         )
 
 
@@ -128,7 +129,8 @@ def first_batch(folder: str) -> None:
     batch = next(iter(data.train_dataloader()))
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     print(
-        f"a first batch of {len(batch.pack.frames.index)} frames after {time.perf_counter() - start:.1f} s in {int(peak.split()[1]) / 2**20:.2f} GiB"
+        f"a first batch of {len(batch.pack.frames.index)} frames "
+        f"after {time.perf_counter() - start:.1f} s in {int(peak.split()[1]) / 2**20:.2f} GiB"
     )
 
 

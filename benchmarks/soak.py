@@ -85,7 +85,8 @@ def main(kills: int = 30, seed: int = 0) -> None:
         stray = files(soaked) - files(calm)
         print(f"kills by stage: {dict(hits)}")
         print(
-            f"{len(compared)} shards, indexes, codebooks and models compared; different: {different}; stray files: {stray}"
+            f"{len(compared)} shards, indexes, codebooks and models compared; "
+            f"different: {different}; stray files: {stray}"
         )
         raise SystemExit(bool(different or stray))
 

@@ -48,7 +48,8 @@ def compare_labelling(model: str, corpus: str, codebook: Path, labels: Path, dev
     found = np.concatenate([each.units for each in LabelSet(labels).read(range(len(audio)))])
     seconds = audio.header["seconds"]
     print(
-        f"labelling: the whole `hubert label` process {seconds / ours:.1f}x real time, transformers {seconds / theirs:.1f}x; "
+        f"labelling: the whole `hubert label` process {seconds / ours:.1f}x real time, "
+        f"transformers {seconds / theirs:.1f}x; "
         f"{theirs / ours:.2f}x, with {np.mean(found == expected):.2%} of units equal",
         flush=True,
     )

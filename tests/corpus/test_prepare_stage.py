@@ -129,7 +129,7 @@ def test_rejects_are_listed_and_too_many_fail(tmp_path):
     write_audio(folder / "click.wav", np.zeros(399))
     write_audio(folder / "book.flac", np.zeros(601_000), 1000)
     (folder / "book.txt").write_text("ONE TRANSCRIPT")
-    with pytest.raises(UserError, match=r"7 of 8 files.*rejects\.tsv.*max_reject_share"):
+    with pytest.raises(UserError, match=r"7 of 8 files.*rejects\.tsv.*max-reject-share"):
         prepare(folder, tmp_path / "out", workers=1)
     assert not (tmp_path / "out/corpus.json").exists()
     corpus = prepare(folder, tmp_path / "out", workers=1, max_reject_share=0.8)

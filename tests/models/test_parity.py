@@ -185,7 +185,8 @@ def test_loss_curve_follows_the_reference_for_200_steps(real_corpus):
             curves[-1].append((loss / sums["count"]).item())
     ours, theirs = np.array(curves).T
     print(
-        f"largest relative gap {np.abs(ours / theirs - 1).max():.1e}; loss {ours[:20].mean():.2f} to {ours[-20:].mean():.2f}"
+        f"largest relative gap {np.abs(ours / theirs - 1).max():.1e}; "
+        f"loss {ours[:20].mean():.2f} to {ours[-20:].mean():.2f}"
     )
     np.testing.assert_allclose(ours, theirs, rtol=1e-3)
     assert ours[-20:].mean() < 0.8 * ours[:20].mean()

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -97,7 +96,11 @@ def test_continue_keeps_the_teachers_encoder_on_two_corpora(finished, tones, tmp
     torch.testing.assert_close(
         hubert_lightning.load(tmp_path / "run").state_dict(), hubert_lightning.load(finished[0]).state_dict()
     )
-    assert sorted(os.listdir(tmp_path / "run/round1/units/labels")) == ["train1", "train2", "valid"]
+    assert sorted(path.name for path in (tmp_path / "run/round1/units/labels").iterdir()) == [
+        "train1",
+        "train2",
+        "valid",
+    ]
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("recipes/*.yaml")), ids=lambda path: path.stem)

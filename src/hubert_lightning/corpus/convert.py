@@ -118,5 +118,5 @@ def _border(source: Path | bytes, seconds: float, entry: Entry, section: int) ->
 
 
 def _too_long_to_keep_whole() -> BadAudio:
-    remedy = "list its segments in a manifest, or pass --transcripts false to have it cut"
+    remedy = "list its segments in a manifest, or pass --no-transcripts to have it cut"
     return BadAudio(f"too long (over {MAX_UTTERANCE_SECONDS} s with one transcript or line of units; {remedy})")

@@ -133,7 +133,7 @@ def _summarize(catalog: Catalog, writer: ShardWriter, max_reject_share: float) -
         if len(failures) > max_reject_share * len(catalog):
             raise UserError(
                 f"{report}. Repair them and prepare into a new folder, "
-                f"or raise --max_reject_share from {max_reject_share} to go on without them."
+                f"or raise --max-reject-share from {max_reject_share} to go on without them."
             )
         log.warning("%s.", report)
     return {

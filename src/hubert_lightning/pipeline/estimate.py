@@ -50,10 +50,9 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
         "disk_gb": disk / 1e9,
         "gpu_hours": gpu_hours | {"total": sum(gpu_hours.values())},
         "basis": (
-            f"Disk: FLAC at {FLAC_BYTES_PER_SECOND // 1000} kB/s, labels, codebooks, and 12 bytes per parameter in each "
-            f"checkpoint kept. GPU-hours: the arithmetic of training on  "
-            f"{TYPICAL_SECONDS} s utterances at an assumed, "
-            f"not measured, {sustained_tflops:g} TFLOP/s per GPU (the site's sustained_tflops). Clustering, labelling "
-            "and validation are left out."
+            f"Disk: FLAC at {FLAC_BYTES_PER_SECOND // 1000} kB/s, labels, codebooks, and 12 bytes per parameter "
+            f"in each checkpoint kept. GPU-hours: the arithmetic of training on {TYPICAL_SECONDS} s utterances "
+            f"at an assumed, not measured, {sustained_tflops:g} TFLOP/s per GPU (the site's sustained_tflops). "
+            "Clustering, labelling and validation are left out."
         ),
     }
