@@ -47,7 +47,8 @@ TINY_RECIPE = {
 
 def write_corpus(folder, shards, texts=None, languages=("",)):
     """`shards` is a list of lists of waveforms. Utterance n gets the id `u<n>`, and languages take turns."""
-    writer, number = ShardWriter(folder, "corpus", {}), 0
+    made = {"source": {"fingerprint": str(folder)}, "language": None, "transcripts": True, "max_seconds": 40}
+    writer, number = ShardWriter(folder, "corpus", made), 0
     for shard, waveforms in enumerate(shards):
         samples = []
         for audio in waveforms:

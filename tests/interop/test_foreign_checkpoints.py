@@ -27,7 +27,7 @@ from hubert_lightning.cli import COMMANDS
 from hubert_lightning.cli.command import call
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop import state_dicts
-from hubert_lightning.interop.loading import load_config, load_encoder, load_recognizer, open_model
+from hubert_lightning.interop.loading import load_encoder, load_recognizer, open_model
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.pipeline.convert import import_model
 from hubert_lightning.tasks.lightning_cli import run_lightning
@@ -73,7 +73,7 @@ def test_fairseq_has_no_projection_between_equal_widths(tmp_path):
 def test_other_architectures_are_refused(tmp_path, change):
     path = save_fairseq(tmp_path / "m.pt", model=fairseq_tensors(torchaudio_model()), cfg=fairseq_settings(**change))
     with pytest.raises(UserError, match=next(iter(change))):
-        load_config(path)
+        load_encoder(path)
 
 
 def test_fairseq_recognizer_is_scored_by_hubert_test(tmp_path, capsys):
@@ -161,7 +161,7 @@ def test_a_released_shape_gives_the_settings_and_says_so(tmp_path):
         mock.patch.dict(state_dicts.RELEASED_HEADS, {(32, 2, "layer"): 4}),
         mock.patch.object(state_dicts, "log") as log,
     ):
-        config = load_config(str(tmp_path / "m.pth"))
+        config = load_encoder(str(tmp_path / "m.pth")).config
     assert (config.heads, config.norm_first, config.standardize_audio) == (4, True, True)
     assert "heads=4" in log.warning.call_args.args[2]
 

@@ -13,7 +13,7 @@ from interop_helpers import AUDIO, error, shaken
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.export import export
 from hubert_lightning.interop.key_names import OLD_WEIGHT_NORM
-from hubert_lightning.interop.loading import load_config, load_encoder, load_recognizer
+from hubert_lightning.interop.loading import load_encoder, load_recognizer
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
@@ -110,7 +110,7 @@ def test_exported_encoder_matches_and_comes_back(tmp_path, settings):
     assert error(encoder.features([AUDIO], 1)[0], theirs.hidden_states[1][0]) < 1e-4
     assert set(safetensors.torch.load_file(tmp_path / "out" / "model.safetensors")) == set(model.state_dict())
     torch.testing.assert_close(load_encoder(str(tmp_path / "out")).state_dict(), encoder.state_dict(), rtol=0, atol=0)
-    assert load_config(str(tmp_path / "out")).norm_first == encoder.config.norm_first
+    assert load_encoder(str(tmp_path / "out")).config.norm_first == encoder.config.norm_first
 
 
 @pytest.mark.parametrize(

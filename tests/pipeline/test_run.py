@@ -56,6 +56,8 @@ def test_a_moved_run_is_finished_still_and_refuses_another_cluster_count(finishe
     message = refusal(*tiny(speech, folder, BEST), "--rounds.round2.targets.clusters=7")
     assert "round2.cluster" in message and "clusters=6 (now 7)" in message
     assert "trainer.max_steps=4 (now 5)" in refusal(*tiny(speech, folder, BEST), "--trainer.max_steps=5")
+    prepared = ["--train", folder / "corpus/train", "--valid", folder / "corpus/valid"]
+    assert hubert(*tiny(speech, folder, BEST)[:2], *prepared, *tiny(speech, folder, BEST)[6:]).json == finished[1]
     assert "valid=" in refusal(*tiny(speech, folder, BEST), "--valid", speech / "train")
 
 

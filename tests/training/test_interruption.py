@@ -87,6 +87,8 @@ def test_checkpoints_are_saved_by_time_and_pruned(tones, tmp_path):
     shutil.move(tmp_path / "model.ckpt", tmp_path / "first.ckpt")  # as if killed before the final model was written
     hubert(*fit_arguments(tones, tmp_path))
     assert_same_weights(tmp_path / "model.ckpt", tmp_path / "first.ckpt")
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert "holds a finished model" in refusal(*fit_arguments(tones, tmp_path))
 
 
 @pytest.fixture

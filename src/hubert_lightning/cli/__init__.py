@@ -44,10 +44,6 @@ LIGHTNING_COMMANDS = {
 
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
-    if name in ("-h", "--help"):
-        summaries = {name: summary for name, (_, _, summary) in COMMANDS.items()} | LIGHTNING_COMMANDS
-        print("usage: hubert COMMAND [--help] ...\n", *(f"  {n:<15}{text}" for n, text in summaries.items()), sep="\n")
-        return
     if name in ("fit", "stage"):
         record_signals([signal.SIGUSR1])  # SLURM's warning may come while torch is still loading
     _log_to_standard_error()
@@ -63,7 +59,10 @@ def main() -> None:
 
 
 def _dispatch(name: str, arguments: list[str]) -> None:
-    if name in LIGHTNING_COMMANDS:
+    if name in ("-h", "--help"):
+        summaries = {name: summary for name, (_, _, summary) in COMMANDS.items()} | LIGHTNING_COMMANDS
+        print("usage: hubert COMMAND [--help] ...\n", *(f"  {n:<15}{text}" for n, text in summaries.items()), sep="\n")
+    elif name in LIGHTNING_COMMANDS:
         from hubert_lightning.tasks.lightning_cli import run_lightning
 
         run_lightning(name, arguments)

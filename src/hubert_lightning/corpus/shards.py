@@ -6,7 +6,8 @@ import json
 import os
 import tarfile
 from collections.abc import Iterator
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from hubert_lightning.files import require_format
 FORMAT_VERSION = 1
 INDEX_FILE = "index.safetensors"
 METADATA_FILE = "utterances.jsonl"
+CHECKS_AT_ONCE = 16  # each waits on the network or the file server
 READ_BYTES = 1 << 22  # the most that one read fetches, unless a single utterance is larger
 
 
@@ -96,19 +98,22 @@ class ShardSet:
 
     def check(self, reread: bool = False) -> None:
         """Refuse missing, cut and swapped shards. With `reread`, also compare every byte with its checksum."""
-        for number, shard in enumerate(self.shards):
-            name = shard_name(number)
-            try:
-                size = file_size(self.location, name)
-            except FileNotFoundError:
-                raise self._damaged(name, "is missing") from None
-            if size != shard["bytes"]:
-                raise self._damaged(name, f"has {size} bytes where the index says {shard['bytes']}")
-            first_key = sample_key(number, 0).encode()  # a tar file begins with its first member's name
-            if shard["utterances"] and read_bytes(self.location, name, (0, len(first_key))) != first_key:
-                raise self._damaged(name, "holds another shard's utterances")
-            if reread and self._checksum(name) != shard["sha256"]:
-                raise self._damaged(name, "does not match its checksum")
+        with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
+            list(pool.map(partial(self._check_shard, reread=reread), range(len(self.shards))))
+
+    def _check_shard(self, number: int, reread: bool) -> None:
+        shard, name = self.shards[number], shard_name(number)
+        try:
+            size = file_size(self.location, name)
+        except FileNotFoundError:
+            raise self._damaged(name, "is missing") from None
+        if size != shard["bytes"]:
+            raise self._damaged(name, f"has {size} bytes where the index says {shard['bytes']}")
+        first_key = sample_key(number, 0).encode()  # a tar file begins with its first member's name
+        if shard["utterances"] and read_bytes(self.location, name, (0, len(first_key))) != first_key:
+            raise self._damaged(name, "holds another shard's utterances")
+        if reread and self._checksum(name) != shard["sha256"]:
+            raise self._damaged(name, "does not match its checksum")
 
     def _blocks(self, name: str) -> Iterator[bytes]:
         size = file_size(self.location, name)

@@ -10,16 +10,18 @@ import torch
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.data.packed import PackedData
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import count_frames
+from hubert_lightning.frames import SAMPLE_RATE, count_frames
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.vocabulary import Kind, Vocabulary, spell, tidy
 
 log = logging.getLogger(__name__)
 
 IDS_SHOWN = 20
+ALWAYS_SCORED_SECONDS = 60
 
 
 class TranscriptData(PackedData):
@@ -39,6 +41,8 @@ class TranscriptData(PackedData):
         self.symbols, self.mask_probability, self.mask_span = symbols, mask_probability, mask_span
         for corpus in (*self.corpora["train"], *self.corpora["valid"]):
             _require_transcripts(corpus)
+        for corpus in self.corpora["valid"]:
+            self._require_scorable(corpus)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -64,8 +68,13 @@ class TranscriptData(PackedData):
             log.warning("Left out of training, because they %s (%d): %s", fault, len(ids), shown)
         return np.flatnonzero([not fault for fault in faults])
 
+    def test_dataloader(self) -> PackLoader:
+        for corpus in self.corpora["test"]:
+            _require_transcripts(corpus)
+            self._require_scorable(corpus)
+        return super().test_dataloader()
+
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
-        _require_transcripts(self.corpora[split][corpus])
         utterances = list(self.corpora[split][corpus].read(numbers))
         probability = self.mask_probability if split == "train" else 0
         masks = [span_mask(count_frames(len(each.audio)), probability, self.mask_span, rng) for each in utterances]
@@ -79,6 +88,14 @@ class TranscriptData(PackedData):
             texts=texts,
             target_lengths=[len(spelling) for spelling in spellings],
         )
+
+    def _require_scorable(self, corpus: Corpus) -> None:
+        longest = corpus.num_samples.max() / SAMPLE_RATE
+        if longest > max(self.pack_seconds, ALWAYS_SCORED_SECONDS):
+            raise UserError(
+                f"{corpus.location} has an utterance of {longest:.0f} s, and scoring takes each one whole. "
+                "Raise data.pack_seconds to that, list shorter segments in a manifest, or use `hubert transcribe`."
+            )
 
     def _fault(self, text: str | None, frames: int) -> str:
         if not text:

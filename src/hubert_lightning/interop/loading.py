@@ -10,7 +10,6 @@ from hubert_lightning.interop.pickles import read_torch_file
 from hubert_lightning.interop.source import Source
 from hubert_lightning.interop.state_dicts import Hints
 from hubert_lightning.interop.torchaudio_files import TorchaudioModel, is_torchaudio
-from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.recognizer import Recognizer
 
@@ -19,11 +18,6 @@ FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 
 def load_encoder(model: str) -> Encoder:
     return open_model(model).encoder()
-
-
-def load_config(model: str) -> EncoderConfig:
-    """The encoder's shape, without reading its weights where the format allows."""
-    return open_model(model).config
 
 
 def load_recognizer(model: str) -> Recognizer:

@@ -30,8 +30,8 @@ def with_spare_rows(x: Tensor) -> Tensor:
 class Tensors:
     """A dataclass that Lightning and the loader can move as a whole."""
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        return _map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+    def to(self, device: torch.device | str) -> Self:
+        return _map_tensors(self, lambda tensor: tensor.to(device, non_blocking=torch.device(device).type == "cuda"))
 
     def pin_memory(self) -> Self:
         return _map_tensors(self, Tensor.pin_memory)

@@ -48,10 +48,10 @@ class Vocabulary:
         """Symbols that the model cannot write are left out."""
         return [self.numbers[symbol] for symbol in spell(text, self.kind) if symbol in self.numbers]
 
-    def words(self, path: Sequence[int], first_frame: int = 0) -> list[Word]:
+    def words(self, path: Sequence[int]) -> list[Word]:
         """Read a symbol per frame by CTC's rule: merge repeats, then drop blanks. Each phone counts as a word."""
         words: list[Word] = []
-        frame, in_word = first_frame, False
+        frame, in_word = 0, False
         for number, run in groupby(path):
             start, frame = frame, frame + len(list(run))
             if (symbol := self.symbols[number]) == WORD_END:

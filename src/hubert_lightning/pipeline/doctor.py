@@ -53,7 +53,9 @@ def doctor(
     failed = []
     for name, check in checks.items():
         try:
-            fabric.print(f"{name}: ok, {check()}", flush=True)
+            finding = check()
+            if fabric.is_global_zero:
+                print(f"{name}: ok, {finding}", flush=True)
         except Exception as error:
             print(f"{name}: FAILED, {' '.join(str(error).split())[:500]}", flush=True)
             failed.append(name)

@@ -74,6 +74,7 @@ def _recording(notes: Path, part: Part | None) -> Iterator[None]:
         if launch_rank() == 0 and part is None:
             stack.enter_context(sole_writer(notes))
             remove_partials(notes)
+            (notes / ERROR_FILE).unlink(missing_ok=True)
         if launch_rank() == 0 and (part is None or part.index == 0):
             Progress.status_file = notes / PROGRESS_FILE
             stack.callback(setattr, Progress, "status_file", None)

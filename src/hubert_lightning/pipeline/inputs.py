@@ -7,6 +7,7 @@ from typing import Any
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.prepare import survey
 from hubert_lightning.corpus.storage import is_url
+from hubert_lightning.files import fingerprint
 from hubert_lightning.pipeline.recipe import Preparation
 
 
@@ -24,26 +25,19 @@ class Input:
 
 
 def open_input(name: str, source: str, preparation: Preparation) -> Input:
+    """A source and the corpus made of it have one fingerprint, so a run can go on after its source is deleted."""
     if Corpus.exists(source):
         corpus = Corpus(source if is_url(source) else Path(source).resolve())
         corpus.check()
-        return Input(
-            name,
-            corpus.location,
-            corpus.fingerprint,
-            len(corpus),
-            corpus.header["seconds"],
-            corpus.header["transcribed"] > 0,
-            None,
-        )
-    found, location = survey(Path(source)), f"corpus/{name}"
-    arguments = {"source": str(Path(source).absolute()), "corpus": location, **asdict(preparation)}
-    return Input(
-        name,
-        location,
-        found.fingerprint,
-        found.utterances,
-        found.seconds,
-        found.has_transcripts and preparation.transcripts,
-        arguments,
-    )
+        made, seconds = corpus.header["settings"], corpus.header["seconds"]
+        identity = _identity(made["source"]["fingerprint"], made)
+        return Input(name, corpus.location, identity, len(corpus), seconds, corpus.header["transcribed"] > 0, None)
+    found, location, settings = survey(Path(source)), f"corpus/{name}", asdict(preparation)
+    arguments = {"source": str(Path(source).absolute()), "corpus": location, **settings}
+    transcribed = found.has_transcripts and preparation.transcripts
+    identity = _identity(found.fingerprint, settings)
+    return Input(name, location, identity, found.utterances, found.seconds, transcribed, arguments)
+
+
+def _identity(source: str, settings: dict[str, Any]) -> str:
+    return fingerprint([source, settings["language"], settings["transcripts"], float(settings["max_seconds"])])

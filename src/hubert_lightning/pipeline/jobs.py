@@ -1,6 +1,7 @@
 """The sbatch scripts of a run, and what Slurm knows of them."""
 
 import shlex
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -100,7 +101,7 @@ def script(
 
 def queue(run: Run) -> dict[str, list[QueueEntry]]:
     """By job name, the newest job that Slurm still remembers, with an entry for each task of an array."""
-    if not any((run.notes(stage) / JOB_FILE).exists() for stage in run.stages):
+    if not shutil.which("squeue") or not any((run.notes(stage) / JOB_FILE).exists() for stage in run.stages):
         return {}
     names = ",".join(name for stage in run.stages for name in job_names(run, stage))
     listing = slurm.call(

@@ -12,7 +12,7 @@ import time
 import torch
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, execute
+from hubert_lightning.pipeline.execute import LOG_FILE, execute
 from hubert_lightning.pipeline.stages import Run, Stage
 from hubert_lightning.signals import STOP_SIGNALS
 
@@ -29,7 +29,6 @@ def run_locally(run: Run) -> None:
         log.info("[%d/%d] %s", number, len(run.stages), stage.name)
         notes, started = run.notes(stage), time.monotonic()
         notes.mkdir(parents=True, exist_ok=True)
-        (notes / ERROR_FILE).unlink(missing_ok=True)
         logger, to_file = logging.getLogger("hubert_lightning"), logging.FileHandler(notes / LOG_FILE)
         logger.addHandler(to_file)
         try:

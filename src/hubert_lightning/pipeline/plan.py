@@ -53,8 +53,8 @@ class Plan:
 
     def _prepare(self, name: str, inputs: list[Input]) -> None:
         calls = [each.preparation for each in inputs if each.preparation]
-        settings = {each.name: each.fingerprint for each in inputs}
-        settings |= {key: getattr(self.recipe.prepare, key) for key in ("language", "transcripts", "max_seconds")}
+        options = {key: getattr(self.recipe.prepare, key) for key in ("language", "transcripts", "max_seconds")}
+        settings = {"prepare": options} | {each.name: each.fingerprint for each in inputs}
         if calls:
             outputs, traces = ([f"{call['corpus']}/{end}" for call in calls] for end in ("corpus.json", "*.tar"))
             self.stages.append(Stage(name, "prepare", calls, outputs, settings, traces))

@@ -27,7 +27,7 @@ def status(folder: Path) -> list[dict[str, Any]]:
 def _row(run: Run, stage: Stage, entries: list[QueueEntry]) -> dict[str, Any]:
     notes = run.notes(stage)
     state, cause = _state(run, stage, entries)
-    jobs = list(dict.fromkeys(entry.id for entry in entries)) or _words(notes / JOB_FILE)
+    jobs = list(dict.fromkeys(entry.id for entry in entries)) or _text(notes / JOB_FILE).split()
     row = {"stage": stage.name, "state": state, "job": ",".join(jobs) or None, "progress": None, "time_left": None}
     if state != "done" and (notes / PROGRESS_FILE).exists():
         progress = read_json(notes / PROGRESS_FILE)
@@ -42,22 +42,20 @@ def _state(run: Run, stage: Stage, entries: list[QueueEntry]) -> tuple[str, str 
         return "done", None
     if "RUNNING" in states or has_writer(notes):
         return "running", None
-    if (notes / ERROR_FILE).exists():
-        return "failed", (notes / ERROR_FILE).read_text()
-    for entry in entries:
-        if not entry.is_active and entry.state not in ("COMPLETED", "CANCELLED"):
-            last_line = (
-                (notes / LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
-                if (notes / LOG_FILE).exists()
-                else ""
-            )
-            return "failed", f"SLURM reports {entry.state}. {last_line}".strip()
-    if waiting := [entry for entry in entries if entry.is_active]:
-        return "queued", None if waiting[0].reason in ("None", "Dependency") else waiting[0].reason
+    failures = [
+        entry.state for entry in entries if not entry.is_active and entry.state not in ("COMPLETED", "CANCELLED")
+    ]
+    waiting = [entry.reason for entry in entries if entry.is_active]
+    if waiting and not failures:  # a pre-empted rank may have left an error behind
+        return "queued", None if waiting[0] in ("None", "Dependency") else waiting[0]
+    if cause := _text(notes / ERROR_FILE):
+        return "failed", cause
+    if failures:
+        return "failed", " ".join([f"SLURM reports {failures[0]}.", *_text(notes / LOG_FILE).splitlines()[-1:]])
     if "CANCELLED" in states:
         return "cancelled", None
     return "stopped" if run.has_begun(stage) or (notes / LOG_FILE).exists() else "waiting", None
 
 
-def _words(path: Path) -> list[str]:
-    return path.read_text().split() if path.exists() else []
+def _text(path: Path) -> str:
+    return path.read_text(errors="replace").strip() if path.exists() else ""

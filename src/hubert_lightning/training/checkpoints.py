@@ -78,7 +78,7 @@ class Checkpoints(Callback):
             remove_partials(Path(trainer.default_root_dir, "checkpoints"))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.global_step == self._step:
+        if trainer.global_step in (self._step, trainer.max_steps):  # the last step is saved once it is validated
             return
         self._step = step = trainer.global_step
         overdue = time.monotonic() - self._saved_at > 60 * self.config.every_minutes

@@ -16,6 +16,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from hubert_lightning.allocator import keep_freed_memory
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import remove_partials, sole_writer
+from hubert_lightning.interop.checkpoint import MODEL_FILE
 from hubert_lightning.models.precision import has_fast_bf16
 from hubert_lightning.signals import STOP_SIGNALS, received_signals
 from hubert_lightning.training.checkpoints import AtomicCheckpointIO, CheckpointConfig, Checkpoints, saved_checkpoints
@@ -120,6 +121,8 @@ class Trainer(lightning.Trainer):
             if self.saves and (saved := saved_checkpoints(self.folder)):
                 ckpt_path, self.continues_folder = saved[max(saved)], True
                 log.info("Continuing from step %d", max(saved))
+            elif self.saves and (self.folder / MODEL_FILE).exists():
+                raise UserError(f"{self.folder} holds a finished model. Choose another trainer.default_root_dir.")
             self.resumes = ckpt_path not in (None, "last")
             try:
                 super().fit(model, datamodule=datamodule, ckpt_path=ckpt_path if self.resumes else None)
