@@ -8,4 +8,4 @@ model:
   regularisation: {ffn_dropout: 0.1, layer_drop: 0}
   clip_norm: 50
 data: {batch_seconds: 40, pack_seconds: 40, mask_probability: 0.15, mask_span: 4}
-trainer: {max_steps: 1000, val_check_interval: 500, checkpoints: {every_minutes: 2}}
+trainer: {devices: 1, max_steps: 1000, val_check_interval: 500, checkpoints: {every_minutes: 2}}

@@ -26,4 +26,4 @@ data:
   min_seconds: 1
   mask_probability: 0.6
   mask_span: 3
-trainer: {max_steps: 2500, val_check_interval: 1250, checkpoints: {every_minutes: 2}}
+trainer: {devices: 1, max_steps: 2500, val_check_interval: 1250, checkpoints: {every_minutes: 2}}

@@ -14,6 +14,8 @@ from typing import IO, Any
 
 from hubert_lightning.errors import UserError
 
+RUN_FILE = "run.json"
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:

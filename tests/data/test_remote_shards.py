@@ -23,6 +23,9 @@ def server(tones, monkeypatch):
             self.do_GET(with_body=False)
 
         def do_GET(self, with_body=True):
+            if running.outages:
+                running.outages -= 1
+                return self.send_error(503)
             if not (path := root / self.path.lstrip("/")).is_file():
                 return self.send_error(404)
             data, span = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
@@ -42,6 +45,7 @@ def server(tones, monkeypatch):
     monkeypatch.setattr(storage, "FIRST_PAUSE_SECONDS", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.reads, running.drops, running.drop_every = 0, 0, 3
+        running.outages = 0
         running.url = f"http://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, daemon=True).start()
         yield running
@@ -64,6 +68,12 @@ def test_training_streams_through_loader_workers(server, tones, tmp_path):
         *fit_arguments({"train": f"{server.url}/corpus", "train_labels": f"{server.url}/labels"}, tmp_path / "remote")
     )
     assert_same_weights(tmp_path / "local" / "model.ckpt", tmp_path / "remote" / "model.ckpt")
+
+
+def test_a_busy_server_is_not_taken_for_a_missing_shard(server):
+    corpus, server.outages = Corpus(f"{server.url}/corpus"), 4
+    corpus.check()
+    assert server.outages == 0
 
 
 def test_retries_are_bounded(server):

@@ -59,5 +59,5 @@ def test_any_stretch_of_a_mixture_keeps_the_weights_and_each_streams_order(weigh
 
 def test_a_device_count_that_does_not_divide_the_update_is_refused_with_ones_that_do():
     assert accumulation(32, 8, 87.5) == 4
-    with pytest.raises(UserError, match=r"4 or 8 devices, or set data.batch_seconds=2625"):
+    with pytest.raises(UserError, match=r"4 or 8 devices \(trainer.devices\), or set data.batch_seconds=2625"):
         accumulation(32, 6, 87.5)

@@ -58,7 +58,7 @@ def test_a_moved_run_is_finished_still_and_refuses_another_cluster_count(finishe
     assert "trainer.max_steps=4 (now 5)" in refusal(*tiny(speech, folder, BEST), "--trainer.max_steps=5")
     prepared = ["--train", folder / "corpus/train", "--valid", folder / "corpus/valid"]
     assert hubert(*tiny(speech, folder, BEST)[:2], *prepared, *tiny(speech, folder, BEST)[6:]).json == finished[1]
-    assert "valid=" in refusal(*tiny(speech, folder, BEST), "--valid", speech / "train")
+    assert "train=" in refusal(*tiny(speech, folder, BEST)[:3], speech / "valid", *tiny(speech, folder, BEST)[4:])
 
 
 def test_an_interrupted_run_continues_to_the_same_result(finished, speech, tmp_path):
@@ -134,6 +134,15 @@ def test_every_shipped_recipe_plans(path, finished, speech, tmp_path):
 def test_every_shipped_fit_config_parses(path):
     parsed = parse_fit_settings(read_settings(path), path)
     assert parsed.data.batch_seconds % parsed.data.pack_seconds == 0
+
+
+def test_a_dry_run_or_a_rerun_without_phones_changes_nothing(finished, speech, tmp_path):
+    folder = Path(shutil.copytree(finished[0], tmp_path / "run"))
+    arguments, planned = tiny(speech, folder, BEST), (folder / "run.json").read_text()
+    hubert(*arguments, "--dry-run", "--finetune.preset=small-ctc")
+    assert (folder / "run.json").read_text() == planned
+    assert hubert(*arguments[:6], *arguments[8:]).json == finished[1]
+    assert "no phone times for the validation audio" in refusal(*arguments, "--valid", speech / "train")
 
 
 def test_dry_run_writes_scripts_and_starts_nothing(speech, tmp_path):

@@ -12,8 +12,6 @@ from support import HUBERT, TINY_RECIPE, assert_same_weights, fit_arguments, hub
 from hubert_lightning.settings import merged
 from hubert_lightning.training.checkpoints import saved_checkpoints
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 SITE = {"partition": "shared", "time": "0:20:00", "gpus": 0, "cpus": 1, "nodes": 2, "array": 2, "warning_seconds": 10}
 
 
@@ -93,6 +91,18 @@ def test_a_failed_stage_cancels_the_rest_and_status_says_why(command, tmp_path):
 
     again = hubert(*command, "--out", folder, *site, "--site.sbatch=[--hold]", "--json").json
     assert [row["state"] for row in again[:3]] == ["done", "queued", "queued"]
+    longer = hubert(
+        *command,
+        "--out",
+        folder,
+        *site,
+        "--site.sbatch=[--hold]",
+        "--finetune.preset=small-ctc",
+        "--site.nodes=1",
+        "--json",
+    )
+    assert [row["job"] for row in longer.json[:-2]] == [row["job"] for row in again[:-1]]
+    assert [row["state"] for row in longer.json[-2:]] == ["queued", "queued"]
     hubert("cancel", folder)
     wait_until(lambda: not ask("squeue", "--noheader"))
     assert states(folder)["round1.cluster"]["state"] == "cancelled"

@@ -99,10 +99,11 @@ def test_any_script_is_learnt_stored_and_scored(model, corpus, tmp_path):
     )
 
 
-def test_transcribe_takes_paths_as_typed(model, tmp_path):
-    texts = {tmp_path / "007": "да 文д 中文 ад", tmp_path / "a: b": "ад да 中文 文д"}
-    for path, text in texts.items():
-        soundfile.write(path, spoken(text, np.random.default_rng(1)), 16_000, format="WAV")
+def test_a_lone_checkpoint_transcribes_files_whatever_their_names_and_batch(model, corpus, tmp_path):
+    texts = {}
+    for name, utterance in zip(("007", "a: b"), Corpus(corpus).read(range(2)), strict=True):
+        soundfile.write(tmp_path / name, utterance.audio, 16_000, "FLOAT", format="WAV")
+        texts[tmp_path / name] = utterance.metadata["text"]
     expected = "".join(f"{path}\t{text}\n" for path, text in texts.items())
     for batch_seconds in (1, 500):
         assert hubert("transcribe", model, *texts, f"--batch-seconds={batch_seconds}").out == expected

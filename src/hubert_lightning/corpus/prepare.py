@@ -34,13 +34,16 @@ class Survey:
     """Estimated from a sample of the files' headers."""
     fingerprint: str
     has_transcripts: bool
+    ids: frozenset[str]
+    """Empty unless asked for."""
 
 
-def survey(source: Path) -> Survey:
+def survey(source: Path, max_reject_share: float = MAX_REJECT_SHARE, with_ids: bool = False) -> Survey:
     """Check a source and size it up, without decoding or writing anything."""
     with open_catalog(source) as catalog:
-        catalog.require_files(MAX_REJECT_SHARE)
-        return Survey(len(catalog), catalog.seconds, catalog.fingerprint, catalog.has_transcripts)
+        catalog.require_files(max_reject_share)
+        ids = frozenset(catalog[number].id for number in range(len(catalog) * with_ids))
+        return Survey(len(catalog), catalog.seconds, catalog.fingerprint, catalog.has_transcripts, ids)
 
 
 def prepare(

@@ -49,6 +49,7 @@ def file_size(folder: str, name: str) -> int:
 
 def _with_retries(folder: str, name: str, request: Callable[[Any, str], Result]) -> Result:
     import fsspec
+    from aiohttp import ClientConnectionError
 
     url = f"{folder.rstrip('/')}/{name}"
     try:
@@ -62,7 +63,9 @@ def _with_retries(folder: str, name: str, request: Callable[[Any, str], Result])
         except Exception as error:  # each storage library raises its own kinds
             # fsspec reports a failed connection as a missing file, with the real cause attached.
             cause = error.__cause__ or error
-            if isinstance(error, FileNotFoundError) and not isinstance(cause, ConnectionError | TimeoutError):
+            status = getattr(cause, "status", 0)
+            passing = isinstance(cause, ClientConnectionError | TimeoutError) or status == 429 or status >= 500
+            if isinstance(error, FileNotFoundError) and not passing:
                 raise
             if attempt == ATTEMPTS:
                 raise UserError(f"Cannot read {url} after {ATTEMPTS} attempts: {cause}") from error

@@ -20,7 +20,8 @@ def accumulation(packs_per_update: int, world_size: int, pack_seconds: float) ->
     packs = max(1, round(packs_per_update / world_size)) * world_size
     raise UserError(
         f"An update of {packs_per_update} packs cannot be shared equally among {world_size} devices. "
-        f"Use {' or '.join(map(str, nearest))} devices, or set data.batch_seconds={packs * pack_seconds:g}."
+        f"Use {' or '.join(map(str, nearest))} devices (trainer.devices), "
+        f"or set data.batch_seconds={packs * pack_seconds:g}."
     )
 
 

@@ -17,7 +17,7 @@ from hubert_lightning.corpus.workers import usable_cores
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.data.loaders import Endless, PackLoader, accumulation, equal_share
 from hubert_lightning.data.schedule import Mixture, Stream, packs_in_order
-from hubert_lightning.errors import UserError
+from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.frames import FRAME_RATE, count_frames
 
 Locations = str | list[str] | None
@@ -66,6 +66,7 @@ class PackedData(LightningDataModule, ABC):
             workers: Loader processes per device. By default none when training on a CPU from local files.
         """
         super().__init__()
+        require_seed(seed)
         self.packs_per_update = packs_per_update(batch_seconds, pack_seconds)
         self.pack_seconds, self.pack_frames = pack_seconds, round(pack_seconds * FRAME_RATE)
         self.sampling, self.seed, self.workers = sampling, seed, workers

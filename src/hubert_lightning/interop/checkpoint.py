@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json, require_format
+from hubert_lightning.files import RUN_FILE, read_json, require_format
 from hubert_lightning.interop.source import CtcHead, Source
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.vocabulary import Vocabulary
@@ -16,7 +16,6 @@ from hubert_lightning.models.vocabulary import Vocabulary
 SECTION = "hubert"
 FORMAT_VERSION = 1
 MODEL_FILE = "model.ckpt"
-RUN_FILE = "run.json"
 ENCODER_PREFIX = "network.encoder."
 
 

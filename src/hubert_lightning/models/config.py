@@ -5,6 +5,8 @@ from typing import Literal
 
 from hubert_lightning.errors import UserError
 
+DROP_RATES = ("input_dropout", "dropout", "attention_dropout", "ffn_dropout", "layer_drop")
+
 
 @dataclass(frozen=True)
 class EncoderConfig:
@@ -58,7 +60,7 @@ class EncoderConfig:
         for name in ("heads", "position_groups"):
             if self.width % getattr(self, name):
                 raise UserError(f"encoder.width ({self.width}) must be a multiple of {name} ({getattr(self, name)}).")
-        for name in ("input_dropout", "dropout", "attention_dropout", "ffn_dropout", "layer_drop"):
+        for name in DROP_RATES:
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"encoder.{name} must be at least 0 and below 1, not {getattr(self, name)}.")
         if self.frontend == "filterbank" and self.frontend_width % 2:

@@ -42,6 +42,10 @@ class Encoder(nn.Module):
         encoder.load_state_dict(weights, assign=True)
         return encoder.eval()
 
+    def with_rates(self, **rates: float) -> "Encoder":
+        """The same weights, in training mode, with other dropout rates or another gradient scale."""
+        return Encoder.from_weights(replace(self.config, **rates), self.state_dict()).train()  # type: ignore[arg-type]
+
     def up_to(self, layer: int) -> "Encoder":
         """The part that computes a layer. It shares this encoder's weights."""
         self.config.require_layer(layer)
@@ -51,6 +55,7 @@ class Encoder(nn.Module):
 
     def compile_layers(self, **options: Any) -> None:
         """One graph serves every layer and every pack size."""
+        torch._dynamo.config.optimize_ddp = False  # a graph per layer overlaps with the all-reduce as it is
         for layer in self.layers:
             layer.compile(dynamic=True, **options)
 

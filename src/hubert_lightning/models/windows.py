@@ -9,8 +9,9 @@ from torch import Tensor
 from hubert_lightning.frames import FRAME_RATE, HOP, count_frames, count_samples
 from hubert_lightning.models.pack import Pack
 
-WINDOW_FRAMES = 40 * FRAME_RATE  # longer utterances are encoded in windows of this size, each normalised alone
-CONTEXT_FRAMES = 4 * FRAME_RATE  # where windows meet, this much of each serves only as context
+WHOLE_FRAMES = 40 * FRAME_RATE  # longer utterances are encoded in windows, each normalised alone
+WINDOW_FRAMES = 20 * FRAME_RATE  # near the lengths that models train on; 40 s windows doubled the word errors
+CONTEXT_FRAMES = 2 * FRAME_RATE  # where windows meet, this much of each serves only as context
 CPU_PACK_FRAMES = 30 * FRAME_RATE  # small enough to stay in cache
 GPU_PACK_FRAMES = 400 * FRAME_RATE
 
@@ -28,7 +29,7 @@ def _windows(utterance: Audio) -> Iterator[_Window]:
     held, first = None, 0
     for block in [utterance] if isinstance(utterance, Tensor) else utterance:
         held = block if held is None else torch.cat([held, block])
-        while count_frames(len(held)) > WINDOW_FRAMES:
+        while count_frames(len(held)) > (WINDOW_FRAMES if first else WHOLE_FRAMES):
             yield _Window(held[: count_samples(WINDOW_FRAMES)], slice(first, -CONTEXT_FRAMES), is_last=False)
             held, first = held[(WINDOW_FRAMES - 2 * CONTEXT_FRAMES) * HOP :], CONTEXT_FRAMES
     assert held is not None

@@ -102,6 +102,16 @@ def check_step(device: torch.device, compiled: bool) -> str:
     error = float((found - expected).norm() / expected.norm())
     if not error < MAX_BF16_ERROR:
         raise RuntimeError(f"the gradient is {error:.1%} away from the CPU's")
+    regularised = Predictor(tested.encoder.with_rates(dropout=0.1, attention_dropout=0.1), ObjectiveConfig(), [100])
+    if compiled:
+        regularised.encoder.compile_layers()
+    for count in (3, 2):  # with dropout, and in a second shape
+        pack = Pack.of(waveforms[:count], mask[: sum(pack.frames.lengths[:count])])
+        with autocast(device, "auto"):
+            loss = regularised.to(device)(pack.to(device), units.to(device))["loss"]
+        loss.backward()
+    if not torch.nn.utils.get_total_norm(p.grad for p in regularised.parameters() if p.grad is not None).isfinite():
+        raise RuntimeError("the gradient with dropout is not finite")
     return f"the gradient on {device} is {error:.2%} away from float32 on the CPU"
 
 

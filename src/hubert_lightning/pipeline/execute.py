@@ -130,7 +130,8 @@ def _call(
 def _track(run: Run, stage: Stage, results: list[dict[str, Any]]) -> None:
     from hubert_lightning.training.tracking import Tracker, WandbConfig
 
-    tracker = Tracker(run.notes(stage), replace(WandbConfig(group=run.group), **run.wandb | {"name": stage.name}))
+    config = replace(WandbConfig(group=run.group), **run.wandb)
+    tracker = Tracker(run.notes(stage), replace(config, name=stage.name))
     for number, (arguments, figures) in enumerate(zip(stage.calls, results, strict=True)):
         numbers = {f"{stage.kind}/{name}": value for name, value in figures.items() if isinstance(value, int | float)}
         tracker.log_metrics(numbers, number)

@@ -20,23 +20,27 @@ class Input:
     utterances: int
     seconds: float
     has_transcripts: bool
+    ids: frozenset[str]
+    """Empty unless asked for."""
     preparation: dict[str, Any] | None
     """The arguments of `prepare`, unless the user gave a prepared corpus."""
 
 
-def open_input(name: str, source: str, preparation: Preparation) -> Input:
+def open_input(name: str, source: str, preparation: Preparation, with_ids: bool = False) -> Input:
     """A source and the corpus made of it have one fingerprint, so a run can go on after its source is deleted."""
     if Corpus.exists(source):
         corpus = Corpus(source if is_url(source) else Path(source).resolve())
         corpus.check()
         made, seconds = corpus.header["settings"], corpus.header["seconds"]
         identity = _identity(made["source"]["fingerprint"], made)
-        return Input(name, corpus.location, identity, len(corpus), seconds, corpus.header["transcribed"] > 0, None)
-    found, location, settings = survey(Path(source)), f"corpus/{name}", asdict(preparation)
+        ids = frozenset(entry["id"] for entry in (corpus.metadata() if with_ids else ()))
+        return Input(name, corpus.location, identity, len(corpus), seconds, corpus.header["transcribed"] > 0, ids, None)
+    found = survey(Path(source), preparation.max_reject_share, with_ids)
+    location, settings = f"corpus/{name}", asdict(preparation)
     arguments = {"source": str(Path(source).absolute()), "corpus": location, **settings}
     transcribed = found.has_transcripts and preparation.transcripts
     identity = _identity(found.fingerprint, settings)
-    return Input(name, location, identity, found.utterances, found.seconds, transcribed, arguments)
+    return Input(name, location, identity, found.utterances, found.seconds, transcribed, found.ids, arguments)
 
 
 def _identity(source: str, settings: dict[str, Any]) -> str:

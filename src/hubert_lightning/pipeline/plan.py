@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hubert_lightning.data.packed import packs_per_update
-from hubert_lightning.errors import UserError
+from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.interop.checkpoint import MODEL_FILE
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.models.config import EncoderConfig
@@ -34,10 +34,16 @@ class Plan:
         recipe.sampling.require_corpora(len(train))
         names = ["train"] if len(train) == 1 else [f"train{number}" for number in range(1, len(train) + 1)]
         self.train = [open_input(name, source, recipe.prepare) for name, source in zip(names, train, strict=True)]
-        self.valid = open_input("valid", valid, recipe.prepare)
+        self.valid = open_input("valid", valid, recipe.prepare, with_ids=bool(phones))
         if len({each.fingerprint for each in self.train}) < len(train):
             raise UserError("--train names one corpus twice. Give it once, and weight it with --sampling.weights.")
-        self.alignments = read_alignments(phones).fingerprint if phones else None
+        alignments = read_alignments(phones) if phones else None
+        if alignments and self.valid.ids.isdisjoint(alignments.spans):
+            raise UserError(
+                f"{phones} has no phone times for the validation audio: its ids are like {min(alignments.spans)}, "
+                f"and the audio's like {min(self.valid.ids)}."
+            )
+        self.alignments = alignments.fingerprint if alignments else None
         self._uses_teacher, self._inspect = False, cache(_inspect)
 
         self._prepare("prepare", [*self.train, self.valid])
@@ -150,6 +156,7 @@ class Plan:
                 raise UserError(f"A run sets {section}.{given.pop()} itself. See `hubert run --help` for its options.")
         parsed = parse_fit_settings(fit, name).as_dict()
         packs_per_update(parsed["data"]["batch_seconds"], parsed["data"]["pack_seconds"])
+        require_seed(parsed["data"]["seed"])
         settings: dict[str, Any] = {
             "model": {key: value for key, value in parsed["model"].items() if key != "compile"},
             "data": {key: value for key, value in parsed["data"].items() if key not in ("workers", *MANAGED["data"])},

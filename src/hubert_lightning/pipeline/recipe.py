@@ -1,11 +1,12 @@
 """A recipe: rounds of clustering and training, then the units to score and any fine-tuning."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from hubert_lightning.corpus.mixture import Sampling
+from hubert_lightning.corpus.prepare import MAX_REJECT_SHARE
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.settings import build, find_settings, merged, read_settings
@@ -32,7 +33,7 @@ class Units:
     precision: Precision = "auto"
 
     def __post_init__(self) -> None:
-        require_sensible(self.clusters, self.sample, self.iterations)
+        require_sensible(self.clusters, self.sample, self.iterations, self.seed)
         if (self.features in MFCC_NAMES) != (self.layer is None):
             raise UserError(f"Units of {self.features} need {'no' if self.features in MFCC_NAMES else 'a'} `layer`.")
 
@@ -45,7 +46,7 @@ class Preparation:
     language: str | None = None
     transcripts: bool = True
     max_seconds: float = 40.0
-    max_reject_share: float = 0.05
+    max_reject_share: float = MAX_REJECT_SHARE
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,18 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     return Recipe(
         rounds=rounds,
         scored={key: build(Units, _section(scored, key), f"scored.{key}") for key in scored if scored[key] is not None},
-        finetune=None if both.get("finetune") is None else build(Finetuning, _section(both, "finetune"), "finetune"),
+        finetune=None if both.get("finetune") is None else _finetuning(_section(both, "finetune")),
         prepare=build(Preparation, _section(both, "prepare"), "prepare"),
         sampling=build(Sampling, _section(both, "sampling"), "sampling"),
         shared={section: _section(both, section) for section in FIT_SECTIONS},
     )
+
+
+def _finetuning(settings: dict[str, Any]) -> Finetuning:
+    """The settings of `hubert fit` stay as written: checking them here would build any callbacks that they name."""
+    own = {name: value for name, value in settings.items() if name not in FIT_SECTIONS}
+    model, data, trainer = (_section(settings, name) for name in FIT_SECTIONS)
+    return replace(build(Finetuning, own, "finetune"), model=model, data=data, trainer=trainer)
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:

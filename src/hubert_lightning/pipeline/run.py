@@ -4,10 +4,12 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hubert_lightning.data.loaders import accumulation
 from hubert_lightning.data.packed import packs_per_update
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import remove_partials, require_same_settings, sole_writer
+from hubert_lightning.files import RUN_FILE, remove_partials, require_same_settings, sole_writer
 from hubert_lightning.pipeline.estimate import estimate
 from hubert_lightning.pipeline.jobs import active_jobs, job_names
 from hubert_lightning.pipeline.local import local_devices, run_locally
@@ -15,7 +17,7 @@ from hubert_lightning.pipeline.plan import Plan
 from hubert_lightning.pipeline.recipe import FIT_SECTIONS, read_recipe
 from hubert_lightning.pipeline.scores import results
 from hubert_lightning.pipeline.site import Resources, Site, read_site
-from hubert_lightning.pipeline.stages import RUN_FILE, Run
+from hubert_lightning.pipeline.stages import Run
 from hubert_lightning.pipeline.status import status
 from hubert_lightning.pipeline.submit import submit, write_scripts
 
@@ -49,6 +51,8 @@ def run(
         raise UserError("--site.* changes the site given as --slurm, and none is given.")
     site = read_site(slurm, overrides.pop("site", {})) if slurm else None
     settings = read_recipe(recipe, overrides)
+    if not phones and (out / RUN_FILE).exists() and (known := Run.open(out).phones):
+        phones = Path(known)
     plan = Plan(settings, train, valid, phones, teacher)
     _require_even_shares(plan, site)
     if out.exists() and not (out / RUN_FILE).exists() and any(not path.name.startswith(".") for path in out.iterdir()):
@@ -70,9 +74,11 @@ def run(
             model=next((stage.outputs[0] for stage in reversed(plan.stages) if stage.kind == "train"), None),
             stages=plan.stages,
         )
-        if before:
-            _reconcile(before, planned, active)
-        planned.save()
+        stale = _reconcile(before, planned, active) if before else []
+        if not (before and dry_run):
+            for output in stale:
+                (out / output).unlink(missing_ok=True)
+            planned.save()
         if dry_run:
             scripts = {job.name: str(job.path) for job in write_scripts(planned, site)} if site else {}
             tflops = site["train"].sustained_tflops if site else Resources.sustained_tflops
@@ -115,12 +121,18 @@ def finetune(
 def _require_even_shares(plan: Plan, site: Site | None) -> None:
     for stage in (stage for stage in plan.stages if stage.kind == "train"):
         devices = site["train"].nodes * site["train"].tasks_per_node if site else local_devices(stage)
+        if (
+            not site
+            and 0 < torch.cuda.device_count() < devices
+            and stage.calls[0]["trainer"].get("accelerator") != "cpu"
+        ):
+            raise UserError(f"trainer.devices is {devices}, and this machine has {torch.cuda.device_count()} GPUs.")
         data = stage.settings["data"]
         accumulation(packs_per_update(data["batch_seconds"], data["pack_seconds"]), devices, data["pack_seconds"])
 
 
-def _reconcile(before: Run, planned: Run, active: dict[str, str]) -> None:
-    """Refuse a change to a stage that has begun. Scores are cheap, so new phone times only redo them."""
+def _reconcile(before: Run, planned: Run, active: dict[str, str]) -> list[str]:
+    """Refuse a change to a stage that has begun. Returns the scores that new phone times make stale."""
     wanted, stale = {stage.name: stage for stage in planned.stages}, []
     for stage in before.stages:
         queued = any(name in active for name in job_names(before, stage))
@@ -133,5 +145,4 @@ def _reconcile(before: Run, planned: Run, active: dict[str, str]) -> None:
             stale += stage.outputs
         else:
             require_same_settings(f"{stage.name} of {before.folder}", stage.settings, wanted[stage.name].settings)
-    for output in stale:
-        (before.folder / output).unlink(missing_ok=True)
+    return stale

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json, require_format, write_json
+from hubert_lightning.files import RUN_FILE, read_json, require_format, write_json
 
-RUN_FILE = "run.json"
 FORMAT_VERSION = 1
 
 Kind = Literal["prepare", "cluster", "label", "evaluate", "train", "report"]

@@ -1,6 +1,8 @@
 """Submitting a run to SLURM as a chain of jobs."""
 
 import logging
+import time
+from itertools import zip_longest
 from pathlib import Path
 
 from hubert_lightning import slurm
@@ -12,6 +14,8 @@ from hubert_lightning.pipeline.site import Site
 from hubert_lightning.pipeline.stages import Run
 
 log = logging.getLogger(__name__)
+
+SETTLING_SECONDS = 40
 
 
 def write_scripts(run: Run, site: Site) -> list[Job]:
@@ -32,30 +36,46 @@ def submit(run: Run, site: Site) -> None:
             slurm.call("sbatch", "--test-only", f"--chdir={run.folder}", str(job.path))
         except UserError as error:
             raise UserError(f"SLURM would not accept {job.path}, so check the site. {error}") from None
-    known, previous, chain_is_new = queue(run), None, False
-    for position, job in enumerate(jobs):
+    known, chain_is_new = _settled_queue(run), False
+    previous: list[str] = []
+    for job, following in zip_longest(jobs, jobs[1:]):
         entries = known.get(job.name, [])
-        active = any(entry.is_active for entry in entries)
-        if active and chain_is_new:  # it waits for a job that has been replaced
-            slurm.call("scancel", entries[0].id)
-        elif active:
-            log.info("%s is job %s already", job.name, entries[0].id)
-            previous = entries[0].id
-            continue
-        elif not chain_is_new and _has_handed_over(jobs[position:], known):
-            continue
+        if any(entry.is_active for entry in entries):
+            if not chain_is_new or any(entry.state == "RUNNING" for entry in entries):
+                log.info("%s is job %s already", job.name, entries[0].id)
+                previous = [*previous * chain_is_new, entries[0].id]
+                continue
+            slurm.call("scancel", entries[0].id)  # it must wait for a job that is new
+        elif following and following.stage is job.stage and not chain_is_new:
+            indexing = any(entry.is_active for entry in known.get(following.name, []))
+            if indexing and all(entry.state == "COMPLETED" for entry in entries):
+                continue
         (run.notes(job.stage) / ERROR_FILE).unlink(missing_ok=True)
         (run.notes(job.stage) / JOB_FILE).touch()
-        after = [f"--dependency=afterok:{previous}", "--kill-on-invalid-dep=yes"] if previous else []
-        previous = slurm.call("sbatch", "--parsable", f"--chdir={run.folder}", *after, str(job.path)).split(";")[0]
-        write_text(run.notes(job.stage) / JOB_FILE, previous)
-        chain_is_new = True
+        after = [f"--dependency=afterok:{':'.join(previous)}", "--kill-on-invalid-dep=yes"] if previous else []
+        answer = slurm.call("sbatch", "--parsable", f"--chdir={run.folder}", *after, str(job.path))
+        previous, chain_is_new = [answer.split(";")[0]], True
+        write_text(run.notes(job.stage) / JOB_FILE, previous[0])
 
 
-def _has_handed_over(jobs: list[Job], known: dict[str, list[QueueEntry]]) -> bool:
-    """Whether the first job has succeeded and the next is under way, as when an array's index is being written."""
-    succeeded = all(entry.state == "COMPLETED" for entry in known.get(jobs[0].name, []))
-    return succeeded and any(entry.is_active for job in jobs[1:2] for entry in known.get(job.name, []))
+def _settled_queue(run: Run) -> dict[str, list[QueueEntry]]:
+    """The queue, once it has no job that is still active but bound to fail. A chain that waited for one would die."""
+    deadline = time.monotonic() + SETTLING_SECONDS
+    while True:
+        known = queue(run)
+        ending = [
+            entries[0].id
+            for entries in known.values()
+            if any(entry.is_active for entry in entries)
+            and any(
+                entry.state == "COMPLETING" or not (entry.is_active or entry.state == "COMPLETED") for entry in entries
+            )
+        ]
+        if not ending:
+            return known
+        if time.monotonic() > deadline:
+            raise UserError(f"Job {ending[0]} is ending, or has a failed task. Wait for it, or run `hubert cancel`.")
+        time.sleep(2)
 
 
 def cancel(folder: Path) -> str:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError
@@ -14,7 +13,7 @@ from hubert_lightning.files import atomic_write
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.progress import Progress
-from hubert_lightning.results.audio_files import stream_files
+from hubert_lightning.results.audio_files import read_files
 from hubert_lightning.units.codebook import Codebook
 
 
@@ -30,7 +29,7 @@ def units(
         device: auto, cpu, cuda or cuda:N.
         precision: `auto` is bf16 where the device has instructions for it.
     """
-    waveforms = (torch.cat(list(blocks)) for blocks in stream_files(files))
+    waveforms = read_files(files)
     label = Codebook.load(Path(codebook)).labeller(choose_devices(device)[0], precision)
     for file, ids in zip(files, label(waveforms), strict=True):
         yield {"path": file, "units": (ids.unique_consecutive() if collapse else ids).tolist()}
@@ -52,15 +51,15 @@ def features(
     if Path(out).exists():
         raise UserError(f"{out} exists already. Delete it, or choose another name.")
     files = list(dict.fromkeys(files))
-    audio = stream_files(files)
+    audio = read_files(files)
     encoder = load_encoder(model).to(choose_devices(device)[0])
     with (
         atomic_write(Path(out)) as raw,
         zipfile.ZipFile(raw, "w") as archive,
         Progress("features", len(files), "files") as bar,
     ):
-        for file, blocks in zip(files, audio, strict=True):
-            (output,) = encoder.features([torch.cat(list(blocks))], layer, precision)
+        for file, waveform in zip(files, audio, strict=True):
+            (output,) = encoder.features([waveform], layer, precision)
             with archive.open(f"{file}.npy", "w", force_zip64=True) as member:
                 np.save(member, output.squeeze(0).cpu().contiguous().numpy())
             bar.advance()

@@ -22,7 +22,7 @@ from hubert_lightning.tasks.base import Task
 from hubert_lightning.tasks.masked_prediction import MaskedPrediction
 from hubert_lightning.tasks.recognition import Recognition
 from hubert_lightning.training.predictions import PredictionWriter
-from hubert_lightning.training.trainer import Trainer
+from hubert_lightning.training.trainer import DEFAULT_FOLDER, Trainer
 
 TASKS: dict[str, tuple[type[Task], type[PackedData]]] = {
     MaskedPrediction.name: (MaskedPrediction, UnitData),
@@ -141,6 +141,8 @@ class _Cli(LightningCLI):
         config = self.config[self.config.subcommand]
         if config.seed_everything is not False:
             config.data.seed = config.seed_everything
+        if self.subcommand != "fit" and config.trainer.default_root_dir == DEFAULT_FOLDER and not config.trainer.logger:
+            config.trainer.logger = False  # that folder's metrics belong to whatever was trained there
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's settings override the command line."""

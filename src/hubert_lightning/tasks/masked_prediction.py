@@ -11,7 +11,7 @@ from hubert_lightning.corpus.labels import unit_usage
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.loading import load_encoder
-from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.config import DROP_RATES, EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
@@ -41,7 +41,8 @@ class MaskedPrediction(Task):
         Args:
             encoder: The encoder's shape.
             objective: The head and the terms of the loss.
-            init_from: A model whose encoder to start from, in place of `encoder`. Heads and optimiser start afresh.
+            init_from: A model whose encoder to start from. Of `encoder`, only the dropout rates and the gradient
+                scale then apply. Heads and optimiser start afresh.
             learning_rate: The peak rate.
             warmup_share: The share of the updates over which the rate rises.
             weight_decay: AdamW's decay.
@@ -60,9 +61,12 @@ class MaskedPrediction(Task):
         return {"objective": asdict(self.objective), "targets": self.targets}
 
     def build(self) -> None:
-        encoder = load_encoder(self.init_from).train() if self.init_from else Encoder(self.encoder_config)
         if self.init_from:
+            rates = {name: getattr(self.encoder_config, name) for name in (*DROP_RATES, "frontend_grad_scale")}
+            encoder = load_encoder(self.init_from).with_rates(**rates)
             log.info("Starting from the encoder of %s. The heads, optimiser and step are new.", self.init_from)
+        else:
+            encoder = Encoder(self.encoder_config)
         self._build(encoder, self.data.targets)
 
     def rebuild(self, stored: dict[str, Any]) -> None:

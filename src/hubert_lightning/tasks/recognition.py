@@ -85,12 +85,11 @@ class Recognition(Task):
     def build(self) -> None:
         rates = asdict(self.regularisation)
         if self.init_from:
-            given = load_encoder(self.init_from)
-            encoder = Encoder.from_weights(replace(given.config, frontend_grad_scale=0, **rates), given.state_dict())
+            encoder = load_encoder(self.init_from).with_rates(frontend_grad_scale=0, **rates)
             log.info("Starting from the encoder of %s. The head, optimiser and step are new.", self.init_from)
         else:
             encoder = Encoder(replace(self.encoder_config, **rates))
-        self.network = Recognizer(encoder.train(), self.data.vocabulary)
+        self.network = Recognizer(encoder, self.data.vocabulary)
 
     def rebuild(self, stored: dict[str, Any]) -> None:
         vocabulary = Vocabulary(**stored["vocabulary"])

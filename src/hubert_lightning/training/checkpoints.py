@@ -15,7 +15,7 @@ from torch import distributed
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write, remove_partials
 from hubert_lightning.interop.checkpoint import MODEL_FILE, read_checkpoint
-from hubert_lightning.signals import STOP_SIGNALS, received_signals, record_signals
+from hubert_lightning.signals import STOP_SIGNALS, received_signals
 from hubert_lightning.slurm import requeue_if_due
 from hubert_lightning.training.tracking import Tracker
 
@@ -71,7 +71,6 @@ class Checkpoints(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step, self._saved_at = trainer.global_step, time.monotonic()
-        record_signals(STOP_SIGNALS)  # only now, to replace the handlers that Lightning has just installed
         if trainer.world_size > 1 and trainer.strategy.root_device.type != "cpu":
             self._votes = distributed.new_group(backend="gloo")  # voting on the host keeps the GPU's queue full
         if trainer.is_global_zero:

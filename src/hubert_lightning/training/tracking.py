@@ -156,7 +156,9 @@ class Tracker(Logger):
                 group=self.config.group,
                 name=self.config.name,
                 reinit="create_new",
-                settings=wandb.Settings(silent=mode != "online", console="off", init_timeout=30, save_code=False),
+                settings=wandb.Settings(
+                    silent=mode != "online", console="off", init_timeout=30, finish_timeout=60, save_code=False
+                ),
             )
         except wandb.errors.Error as error:
             if mode != "online":

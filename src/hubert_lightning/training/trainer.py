@@ -12,13 +12,14 @@ from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from hubert_lightning.allocator import keep_freed_memory
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import remove_partials, sole_writer
 from hubert_lightning.interop.checkpoint import MODEL_FILE
 from hubert_lightning.models.precision import has_fast_bf16
-from hubert_lightning.signals import STOP_SIGNALS, received_signals
+from hubert_lightning.signals import STOP_SIGNALS, received_signals, record_signals
 from hubert_lightning.training.checkpoints import AtomicCheckpointIO, CheckpointConfig, Checkpoints, saved_checkpoints
 from hubert_lightning.training.launch import cluster_environment, require_one_task_per_device
 from hubert_lightning.training.monitor import Monitor
@@ -26,6 +27,7 @@ from hubert_lightning.training.tracking import Tracker, WandbConfig
 
 log = logging.getLogger(__name__)
 
+DEFAULT_FOLDER = "runs/fit"
 PRECISIONS = ("bf16-mixed", "32-true", "64-true")
 
 
@@ -33,7 +35,7 @@ class Trainer(lightning.Trainer):
     def __init__(
         self,
         *,
-        default_root_dir: str = "runs/fit",
+        default_root_dir: str = DEFAULT_FOLDER,
         max_steps: int = 400_000,
         val_check_interval: int = 5000,
         accelerator: str = "auto",
@@ -64,6 +66,8 @@ class Trainer(lightning.Trainer):
             raise UserError("trainer.max_steps and trainer.val_check_interval count updates and must be at least 1.")
         if kwargs.get("accumulate_grad_batches", 1) != 1:
             raise UserError("Accumulation follows from the device count. Set data.batch_seconds instead.")
+        if kwargs.get("max_time"):
+            raise UserError("trainer.max_time would pass off an unfinished model as finished. Send SIGTERM instead.")
         if precision is None:
             on_gpu = accelerator != "cpu" and torch.cuda.is_available()
             precision = "bf16-mixed" if has_fast_bf16(torch.device("cuda" if on_gpu else "cpu")) else "32-true"
@@ -75,23 +79,26 @@ class Trainer(lightning.Trainer):
         plugins = [*(plugins or ()), *cluster_environment()]
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
-        super().__init__(
-            default_root_dir=self.folder,
-            max_steps=max_steps,
-            val_check_interval=val_check_interval,
-            check_val_every_n_epoch=None,
-            accelerator="cpu" if accelerator == "auto" and not torch.cuda.is_available() else accelerator,
-            precision=precision,  # type: ignore[arg-type]
-            logger=False if logger is False else [self.tracker, *_instances(logger, Logger)],
-            callbacks=[*_instances(callbacks, Callback), *own_callbacks],
-            plugins=plugins,
-            enable_progress_bar=False,
-            enable_checkpointing=any(isinstance(each, Checkpoint) for each in _instances(callbacks, Callback)),
-            enable_model_summary=enable_model_summary,
-            num_sanity_val_steps=num_sanity_val_steps,
-            use_distributed_sampler=False,
-            **kwargs,
-        )
+        try:
+            super().__init__(
+                default_root_dir=self.folder,
+                max_steps=max_steps,
+                val_check_interval=val_check_interval,
+                check_val_every_n_epoch=None,
+                accelerator="cpu" if accelerator == "auto" and not torch.cuda.is_available() else accelerator,
+                precision=precision,  # type: ignore[arg-type]
+                logger=False if logger is False else [self.tracker, *_instances(logger, Logger)],
+                callbacks=[*_instances(callbacks, Callback), *own_callbacks],
+                plugins=plugins,
+                enable_progress_bar=False,
+                enable_checkpointing=any(isinstance(each, Checkpoint) for each in _instances(callbacks, Callback)),
+                enable_model_summary=enable_model_summary,
+                num_sanity_val_steps=num_sanity_val_steps,
+                use_distributed_sampler=False,
+                **kwargs,
+            )
+        except (MisconfigurationException, ValueError) as error:
+            raise UserError(f"trainer: {' '.join(str(error).split())}") from None
         if self.precision not in PRECISIONS:
             raise UserError(f"trainer.precision={precision} is not safe for this model. Use bf16-mixed or 32-true.")
         require_one_task_per_device(self.num_devices, self.num_nodes)
@@ -133,6 +140,14 @@ class Trainer(lightning.Trainer):
                     f"Out of memory. Lower data.pack_seconds (now {datamodule.pack_seconds:g}) to a divisor of "
                     "data.batch_seconds: an update then holds the same amount of audio in more, smaller packs."
                 ) from error
+            if self.is_global_zero and (late := received_signals - {signal.SIGUSR1}):  # too late for a vote
+                raise SystemExit(128 + min(late))
+
+    def _run_stage(self) -> Any:
+        """No hook falls between Lightning installing its SIGTERM handler, which can hang DDP, and loading data."""
+        if self.saves and self.state.fn == "fit":
+            record_signals(STOP_SIGNALS)
+        return super()._run_stage()
 
 
 def _instances(given: Any, kind: type) -> list[Any]:

@@ -11,7 +11,7 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import MAX_UNITS, unit_usage
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.devices import choose_devices
-from hubert_lightning.errors import UserError
+from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.files import require_same_settings
 from hubert_lightning.frames import FRAME_RATE
 from hubert_lightning.models.precision import Precision
@@ -54,7 +54,7 @@ def cluster(
         precision: Of the model's features. `auto` is bf16 where the device has instructions for it.
         workers: Threads that decode audio.
     """
-    require_sensible(clusters, sample, iterations)
+    require_sensible(clusters, sample, iterations, seed)
     devices = choose_devices(device)[:1]
     corpora = [Corpus(location) for location in (corpus if isinstance(corpus, list) else [corpus])]
     source = open_features(features, layer, standardize)
@@ -84,7 +84,8 @@ def cluster(
     return fit
 
 
-def require_sensible(clusters: int, sample: float | Literal["all"], iterations: int) -> None:
+def require_sensible(clusters: int, sample: float | Literal["all"], iterations: int, seed: int) -> None:
+    require_seed(seed)
     if not 2 <= clusters <= MAX_UNITS:
         raise UserError(f"clusters must be from 2 to {MAX_UNITS}, not {clusters}.")
     if iterations < 1 or (sample != "all" and not 0 < sample < float("inf")):
