@@ -100,7 +100,7 @@ class Task(LightningModule, ABC):
         skipped = ~(norm.isfinite() & totals["loss"].isfinite())
         optimizer.grad_scale, optimizer.found_inf = divisor.float(), skipped.float()
         for group in optimizer.param_groups:
-            group["lr"] = self.learning_rate_at(self.global_step)
+            group["lr"] = self.learning_rate_at(self.global_step) * group.get("rate_scale", 1)
 
         self._skips += skipped
         self._skips[1] *= skipped

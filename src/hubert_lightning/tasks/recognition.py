@@ -50,6 +50,7 @@ class Recognition(Task):
         channel_mask_span: int = 64,
         freeze_steps: int = 10_000,
         learning_rate: float = 5e-5,
+        head_rate_scale: float = 1.0,
         warmup_share: float = 0.1,
         hold_share: float = 0.4,
         clip_norm: float | None = None,
@@ -65,6 +66,8 @@ class Recognition(Task):
             channel_mask_span: Channels in a zeroed span.
             freeze_steps: Updates in which only the head learns.
             learning_rate: The peak rate.
+            head_rate_scale: Multiplies it for the head. In a short run, a head that learns slowly lets the encoder
+                collapse to blanks.
             warmup_share: The share of the updates over which the rate rises.
             hold_share: The share for which it then stays at its peak, before it decays.
             clip_norm: The largest gradient norm.
@@ -74,6 +77,7 @@ class Recognition(Task):
         self.init_from, self.encoder_config, self.regularisation = init_from, encoder, regularisation
         self.channel_masks, self.freeze_steps = (channel_mask_probability, channel_mask_span), freeze_steps
         self.learning_rate, self.stage_shares = learning_rate, (warmup_share, hold_share)
+        self.head_rate_scale = head_rate_scale
         self._examples: list[list[str]] = []
         self.save_hyperparameters()
         self.hparams.update(encoder=asdict(encoder), regularisation=asdict(regularisation))
@@ -99,8 +103,11 @@ class Recognition(Task):
             self.network = Recognizer(Encoder(EncoderConfig(**stored["encoder"])), vocabulary)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return torch.optim.Adam(learning, betas=(0.9, 0.98), eps=1e-8, fused=True)
+        groups = [
+            {"params": [parameter for parameter in self.network.encoder.parameters() if parameter.requires_grad]},
+            {"params": self.network.head.parameters(), "rate_scale": self.head_rate_scale},
+        ]
+        return torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-8, fused=True)
 
     def learning_rate_at(self, step: int) -> float:
         return self.learning_rate * three_stages(step, self.trainer.max_steps, *self.stage_shares)
