@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jsonargparse import auto_cli
 from sklearn.cluster import MiniBatchKMeans
-from timing import HUBERT, hubert_json, run, timed
+from timing import hubert_json, timed
 from transformers import AutoFeatureExtractor, AutoModel
 
 from hubert_lightning.corpus.corpus import Corpus
@@ -21,6 +21,7 @@ from hubert_lightning.units.cluster import held_out_quality
 from hubert_lightning.units.codebook import Codebook
 from hubert_lightning.units.features import open_features
 from hubert_lightning.units.kmeans import KMeans
+from hubert_lightning.units.label import label
 from hubert_lightning.units.sample import draw, gather
 
 LAYER, CLUSTERS = 6, 500
@@ -42,13 +43,14 @@ def label_one_at_a_time(model: str, corpus: Corpus, centroids: torch.Tensor, dev
 
 
 def compare_labelling(model: str, corpus: str, codebook: Path, labels: Path, device: str) -> None:
+    """Each side's time includes loading its model and decoding, and ours writing the labels too."""
     audio = Corpus(corpus)
-    _, ours, _ = run(*HUBERT, "label", corpus, codebook, labels)
+    _, ours = timed(label, corpus, codebook, labels, device=device)
     expected, theirs = timed(label_one_at_a_time, model, audio, Codebook.load(codebook).centroids, device)
     found = np.concatenate([each.units for each in LabelSet(labels).read(range(len(audio)))])
     seconds = audio.header["seconds"]
     print(
-        f"labelling: the whole `hubert label` process {seconds / ours:.1f}x real time, "
+        f"labelling: ours {seconds / ours:.1f}x real time, "
         f"transformers {seconds / theirs:.1f}x; "
         f"{theirs / ours:.2f}x, with {np.mean(found == expected):.2%} of units equal",
         flush=True,
@@ -72,7 +74,14 @@ def compare_kmeans(model: str, corpus: str, hours: float) -> None:
     )
 
 
-def main(train: str, valid: str, phones: str, model: str = "facebook/wav2vec2-base-960h", hours: float = 0.5) -> None:
+def main(
+    train: str,
+    valid: str,
+    phones: str,
+    model: str = "facebook/wav2vec2-base-960h",
+    hours: float = 0.5,
+    kmeans: bool = True,
+) -> None:
     """Fit on `hours` of TRAIN; label and score VALID."""
     with tempfile.TemporaryDirectory() as folder:
         codebook, labels = Path(folder, "codebook"), Path(folder, "labels")
@@ -81,7 +90,8 @@ def main(train: str, valid: str, phones: str, model: str = "facebook/wav2vec2-ba
         )
         compare_labelling(model, valid, codebook, labels, "cpu")
         print(f"PNMI: {hubert_json('evaluate', labels, '--phones', phones)['pnmi']:.3f}", flush=True)
-    compare_kmeans(model, train, hours)
+    if kmeans:
+        compare_kmeans(model, train, hours)
 
 
 if __name__ == "__main__":
