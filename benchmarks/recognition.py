@@ -2,9 +2,11 @@
 
 python benchmarks/recognition.py transcribe LIBRISPEECH_FOLDER
 python benchmarks/recognition.py finetune TRANSCRIBED_CORPUS
+python benchmarks/recognition.py language_model MODEL MANIFEST ARPA
 python benchmarks/recognition.py memory LIBRISPEECH_FOLDER MODEL
 """
 
+import csv
 import statistics
 import sys
 import tempfile
@@ -107,6 +109,15 @@ def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3) -> None:
         print(f"{name}: {sum(batch.pack.num_samples) / 16_000 / statistics.median(each[2:]):.1f} audio-s/s")
 
 
+def language_model(model: str, manifest: Path, lm: Path) -> None:
+    """WER on a TSV manifest's files, greedy and with the n-gram model at the default weights."""
+    rows = list(csv.DictReader(manifest.read_text().splitlines(), delimiter="\t"))
+    for search in ([], ["--lm", lm]):
+        output, _, _ = run(*HUBERT, "transcribe", model, *(manifest.parent / row["path"] for row in rows), *search)
+        rate = jiwer.wer([row["text"] for row in rows], [line.split("\t")[1] for line in output.splitlines()])
+        print(f"{'beam search' if search else 'greedy'}: WER {rate:.1%}", flush=True)
+
+
 def memory(folder: Path, model: str, lm: Path | None = None) -> None:
     """Peak memory for one file of 5 minutes, and of an hour."""
     speech = np.concatenate([soundfile.read(path, dtype="int16")[0] for path in sorted(folder.rglob("*.flac"))])[
@@ -122,4 +133,4 @@ def memory(folder: Path, model: str, lm: Path | None = None) -> None:
 
 
 if __name__ == "__main__":
-    auto_cli([transcribe, finetune, memory])
+    auto_cli([transcribe, finetune, language_model, memory])

@@ -144,7 +144,7 @@ def test_gpu_path_compiles_whole_and_once_for_every_pack_size():
     graphs, totals = [], []
 
     def backend(graph, inputs):
-        graphs.append(graph)
+        graphs.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     encoder = Encoder(EncoderConfig(**TINY, layer_drop=0)).to("meta", torch.bfloat16)
@@ -156,7 +156,7 @@ def test_gpu_path_compiles_whole_and_once_for_every_pack_size():
         assert x.shape == (sum(pack.masked.lengths), 32)
         totals.append(len(graphs))
     assert totals == totals[:1] * 3
-    assert all("flash_attention" in graph.code for graph in graphs)
+    assert all("flash_attention" in code for code in graphs)
     assert all(parameter.grad is not None for parameter in encoder.parameters())
 
 
