@@ -12,6 +12,7 @@ import torch
 from jsonargparse import auto_cli
 from timing import HUBERT, run, timed
 
+from hubert_lightning.allocator import keep_freed_memory
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.frames import SAMPLE_RATE
@@ -23,7 +24,8 @@ from hubert_lightning.training.tracking import read_metrics
 
 
 def loader_rate(corpus: str, labels: str) -> float:
-    """One thread, as in a loader worker, at the paper's pack size."""
+    """One thread that keeps freed memory, as in a loader worker, at the paper's pack size."""
+    keep_freed_memory()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     read = UnitData(train=corpus, train_labels=labels).training_packs()

@@ -57,10 +57,11 @@ def transcribe(folder: Path, ways: tuple[int, ...] = (0, 1, 2, 3, 4), files: int
         )
 
 
-def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3) -> None:
+def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3, only: str = "") -> None:
     """The unfrozen base step in bf16 with the 10 h preset's masks, on neighbours in length order, taking turns.
 
-    Both share this process, so transformers also gains from our allocator settings.
+    In one process, transformers also gains from our allocator settings. `--only ours` and `--only eager` time each
+    as it ships.
     """
     import torch
     import transformers
@@ -72,7 +73,8 @@ def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3) -> None:
     from hubert_lightning.models.recognizer import Recognizer
     from hubert_lightning.tasks.recognition import Recognition
 
-    choose_devices("cpu")
+    if only in ("", "ours"):
+        choose_devices("cpu")
     data, task = TranscriptData(train=corpus), Recognition(freeze_steps=0)
     rates = {"input_dropout": 0, "dropout": 0, "attention_dropout": 0, "ffn_dropout": 0.1, "layer_drop": 0}
     task.network = Recognizer(Encoder(EncoderConfig(frontend_grad_scale=0, **rates)), data.vocabulary)
@@ -85,6 +87,7 @@ def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3) -> None:
     for peer in peers.values():
         peer.freeze_feature_encoder()
     models = {"ours": task, **{f"transformers, {kind} attention": peer for kind, peer in peers.items()}}
+    models = {name: model for name, model in models.items() if only in name}
     optimizers = {name: torch.optim.Adam(model.parameters(), 1e-5, fused=True) for name, model in models.items()}
 
     lengths = data.corpora["train"][0].num_samples

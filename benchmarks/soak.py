@@ -68,9 +68,10 @@ def main(kills: int = 30, seed: int = 0) -> None:
         synthesize(speech, minutes=15)
         took = {stage: float(seconds) for stage, seconds in re.findall(r"(\S+) took ([\d.]+) s", finish(speech, calm))}
         stages, hits = list(took), Counter()
-        for number in range(kills):
-            later = stages[number * len(stages) // kills :]
-            hits[kill_during(speech, soaked, later, rng.uniform(0, 0.8 * took[later[0]]))] += 1
+        while hits.total() < kills:  # a kill that comes after the run has ended does not count
+            later = stages[hits.total() * len(stages) // kills :]
+            if stage := kill_during(speech, soaked, later, rng.uniform(0, 0.4 * took[later[0]])):
+                hits[stage] += 1
         finish(speech, soaked)
 
         def files(folder: Path) -> set[Path]:

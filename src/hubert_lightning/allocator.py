@@ -1,4 +1,4 @@
-"""Keeping freed memory for the next step, when the model runs on a CPU."""
+"""Keeping freed memory for the next step, in a process that computes on the CPU."""
 
 import ctypes
 import os

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from hubert_lightning.allocator import keep_freed_memory
 from hubert_lightning.errors import UserError
 
 
@@ -61,7 +62,7 @@ class PackLoader:
             sampler=numbers,
             num_workers=workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=_ignore_interruptions,
+            worker_init_fn=_set_up_worker,
             generator=torch.Generator(),  # leaves the global generator alone
         )
 
@@ -78,7 +79,8 @@ def _raise_errors(batch: Any) -> Any:
     return batch
 
 
-def _ignore_interruptions(_worker: int) -> None:
-    """Workers must go on feeding the step that the trainer finishes before it saves."""
+def _set_up_worker(_worker: int) -> None:
+    keep_freed_memory()
+    # Workers must go on feeding the step that the trainer finishes before it saves.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
