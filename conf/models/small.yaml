@@ -1,4 +1,4 @@
-# A filterbank model for a few hours of audio and a CPU. docs/figures.md says how these settings were chosen.
+# A filterbank model for a few hours of audio and a CPU. Chosen on LibriSpeech: see docs/figures.md.
 model:
   encoder:
     frontend: filterbank

@@ -21,4 +21,6 @@ class Recognizer(nn.Module):
         """(frames, symbols) log probabilities. With `frozen`, only the head learns."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             x, _ = self.encoder(pack, hidden_channels=hidden_channels)
-        return at_least_fp32(self.head(with_zero_gradients(x, self.encoder) if frozen else x)).log_softmax(1)
+        x = at_least_fp32(with_zero_gradients(x, self.encoder) if frozen else x)
+        with torch.autocast(x.device.type, enabled=False):  # in bf16, close logits would tie
+            return self.head(x).log_softmax(1)

@@ -47,7 +47,8 @@ def transcribe(
     if lexicon and not lm:
         raise UserError("--lexicon is for beam search. Give --lm too.")
     where, audio = choose_devices(device)[0], stream_files(files)
-    recognizer = for_inference(load_recognizer(model), where, precision)
+    recognizer = load_recognizer(model).to(where)
+    for_inference(recognizer.encoder, where, precision)
     search = BeamSearch(recognizer.vocabulary, lm, lexicon, beam, lm_weight, word_score) if lm else None
 
     def encode(pack: Pack) -> Tensor:
