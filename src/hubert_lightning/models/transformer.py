@@ -1,5 +1,6 @@
 """One transformer layer on packed frames."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -27,7 +28,7 @@ class TransformerLayer(nn.Module):
         """(frames, width) to the same, or to the `wanted` frames alone. Spare rows may follow the frames."""
         config = self.config
         source = self.attention_norm(x) if config.norm_first else x
-        q, k, v = self.qkv(source).unflatten(1, (3, config.heads, -1)).unbind(1)
+        q, k, v = functional.linear(source, self.qkv.weight, self._bias()).unflatten(1, (3, config.heads, -1)).unbind(1)
         if wanted is not None:
             rows = with_spare_rows(wanted.index)
             x, q = x.index_select(0, rows), q.index_select(0, rows)
@@ -37,6 +38,11 @@ class TransformerLayer(nn.Module):
             return x + self._feed_forward(self.ffn_norm(x))
         x = self.attention_norm(x)
         return self.ffn_norm(x + self._feed_forward(x))
+
+    def _bias(self) -> Tensor:
+        """Softmax cancels the keys' bias. In released models it has drifted so far that bf16 loses the keys in it."""
+        q, k, v = self.qkv.bias.chunk(3)
+        return torch.cat([q, torch.zeros_like(k), v])
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         hidden = dropout(functional.gelu(self.ffn_in(x)), self.config.ffn_dropout, self.training)
