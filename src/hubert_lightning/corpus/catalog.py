@@ -53,7 +53,7 @@ class Catalog:
         self._spool, self._language, self._transcripts = spool, language, transcripts
         self._section_seconds = max(SECTION_SECONDS, 3 * max_seconds)
         self._sizes = array("q")  # -1 for a missing file
-        self.has_transcripts = False
+        self.has_transcripts = self.has_video_files = False
         languages: set[str | None] = set()
         hashes = array("q")
         digest = hashlib.sha256()
@@ -71,6 +71,7 @@ class Catalog:
                 hashes.append(hash(record.id))
                 languages.add(record.language)
                 self.has_transcripts |= bool(record.text)
+                self.has_video_files |= record.video is not None
             # Paths are left out, so that the data may move.
             facts = [(record.path.rpartition("/")[2], record[1:7]) for record in batch]
             digest.update(json.dumps([facts, self._sizes[-len(batch) :].tolist()]).encode())
@@ -102,11 +103,16 @@ class Catalog:
             )
 
     @cached_property
+    def probes(self) -> list[int]:
+        """The few records by which the whole source is judged."""
+        return _shuffled(len(self))[:PROBES].tolist()
+
+    @cached_property
     def seconds(self) -> float:
         """Estimated from the headers of a few files, scaled by size when they are whole files."""
         sizes = np.frombuffer(self._sizes, np.int64).clip(0)
         probed, probed_bytes, faults, segments = [], 0, [], False
-        for number in _shuffled(len(self))[:PROBES]:
+        for number in self.probes:
             record = self[number]
             try:
                 with open_decoder(record.audio(self.root)) as decoder:
@@ -145,7 +151,7 @@ class Catalog:
         """(records + 1,) sections before each record."""
         counts = np.ones(len(self), np.int64)
         for number in np.flatnonzero(np.frombuffer(self._sizes, np.int64) > LARGE_FILE_BYTES).tolist():
-            path, _, text, _, _, start, _, _, span = self._spool[number]
+            path, _, text, _, _, start, _, _, span, _ = self._spool[number]
             if self.units or (text and self._transcripts) or start is not None or span:
                 continue
             # A bad file is reported by the shard that gets it. Only libsndfile seeks both quickly and exactly.

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +14,26 @@ from hubert_lightning.corpus.audio import TooShort, encode_flac, resampled_block
 from hubert_lightning.corpus.catalog import MAX_RECORDING_HOURS, Entry
 from hubert_lightning.corpus.decoders import BadAudio, Decoder, SndfileDecoder, open_decoder
 from hubert_lightning.corpus.pauses import cut_at_pauses, quietest_point
+from hubert_lightning.corpus.pictures import BadVideo, open_pictures
+from hubert_lightning.corpus.sheets import encode_sheets
 from hubert_lightning.corpus.sources.record import Record
 from hubert_lightning.corpus.spool import Spool
+from hubert_lightning.corpus.video import read_mouths
 from hubert_lightning.corpus.writer import Sample, ShardWriter
-from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames
 
 MAX_UTTERANCE_SECONDS = 600
 SEARCH_SECONDS = 5  # how far the border between two sections may move to reach a pause
+
+
+class Piece(NamedTuple):
+    """A whole recording, a segment, or a part cut from either."""
+
+    id: str
+    flac: bytes
+    num_samples: int
+    start: float
+    ends_recording: bool
 
 
 @dataclass(frozen=True)
@@ -30,10 +45,11 @@ class Converter:
     languages: list[str]
     max_seconds: float
     has_units: bool
+    video: bool
 
     def write_shard(self, shard: int, entries: list[Entry]) -> None:
         kept: list[int] = []
-        rejects, speakers = [], set()
+        rejects, rejected_pieces, speakers = [], [], set()
         transcribed = total_samples = 0
         # Utterances wait on disk, so that a file that fails late leaves none, and a recording's pieces can be mixed.
         with Spool() as spool:
@@ -43,15 +59,17 @@ class Converter:
                 if self.has_units:
                     row["record"] = entry.number
                 known = {name: value for name in ("text", "speaker", "language") if (value := getattr(record, name))}
+                faults: list[dict[str, str]] = []
                 try:
-                    for id_, flac, num_samples in self._utterances(entry):
-                        fields = {"flac": flac, "json": json.dumps({"id": id_, **known}).encode()}
-                        spool.append((fields, {"num_samples": num_samples, **row}))
-                        entry_samples += num_samples
+                    for piece, sheets in self._utterances(entry, faults):
+                        fields = {"flac": piece.flac, "json": json.dumps({"id": piece.id, **known}).encode(), **sheets}
+                        spool.append((fields, {"num_samples": piece.num_samples, **row}))
+                        entry_samples += piece.num_samples
                 except BadAudio as error:
                     reject = {"id": record.id, "path": record.path, "reason": str(error)}
                     rejects.append({**reject, "number": entry.number, "too_short": isinstance(error, TooShort)})
                     continue
+                rejected_pieces += faults
                 kept.extend(range(first, len(spool)))
                 speakers.add(record.speaker)
                 transcribed += record.text is not None
@@ -62,12 +80,32 @@ class Converter:
                 "transcribed": transcribed,
                 "speakers": sorted(filter(None, speakers)),
                 "rejects": rejects,
+                "rejected_pieces": rejected_pieces,
             }
             order = np.random.RandomState(shard).permutation(len(kept))
             self.writer.write(shard, (Sample(*spool[kept[place]]) for place in order), notes)
 
-    def _utterances(self, entry: Entry) -> Iterator[tuple[str, bytes, int]]:
-        """The id, FLAC and sample count of each."""
+    def _utterances(self, entry: Entry, faults: list[dict[str, str]]) -> Iterator[tuple[Piece, dict[str, bytes]]]:
+        """Each piece with its sheets of mouths. One whose pictures are unusable goes to `faults`, unless all are."""
+        if not self.video:
+            yield from ((piece, {}) for piece in self._pieces(entry))
+            return
+        pictures, any_kept = None, False
+        with ExitStack() as stack:
+            for piece in self._pieces(entry):
+                pictures = pictures or stack.enter_context(open_pictures(entry.record.pictures(self.root), piece.start))
+                num_frames = count_frames(piece.num_samples, VIDEO_RATE)
+                try:
+                    sheets = encode_sheets(read_mouths(pictures, piece.start, num_frames, piece.ends_recording))
+                except BadVideo as error:
+                    faults.append({"id": piece.id, "path": entry.record.path, "reason": str(error)})
+                    continue
+                any_kept = True
+                yield piece, sheets
+        if not any_kept:
+            raise BadVideo(faults[0]["reason"])
+
+    def _pieces(self, entry: Entry) -> Iterator[Piece]:
         record = entry.record
         try:
             source = record.audio(self.root)
@@ -87,17 +125,20 @@ class Converter:
             blocks = resampled_blocks(decoder, start, end)
             if _is_stored_format(decoder, record) and decoder.seconds <= longest:
                 num_samples = sum(map(len, blocks))
-                yield record.id, source if isinstance(source, bytes) else source.read_bytes(), num_samples
+                flac = source if isinstance(source, bytes) else source.read_bytes()
+                yield Piece(record.id, flac, num_samples, start, end is None)
                 return
             pieces = cut_at_pauses(blocks, round(longest * SAMPLE_RATE))
             first, second = next(pieces), next(pieces, None)
             if second is None and entry.num_sections == 1:
-                yield record.id, encode_flac(first), len(first)
+                yield Piece(record.id, encode_flac(first), len(first), start, end is None)
                 return
             if whole:
                 raise _too_long_to_keep_whole()
-            for piece in chain([first], [] if second is None else [second], pieces):
-                yield f"{record.id}@{start:.2f}", encode_flac(piece), len(piece)
+            for piece, following in pairwise(chain([first], [] if second is None else [second], pieces, [None])):
+                assert piece is not None
+                is_last = following is None and end is None
+                yield Piece(f"{record.id}@{start:.2f}", encode_flac(piece), len(piece), start, is_last)
                 start += len(piece) / SAMPLE_RATE
 
 

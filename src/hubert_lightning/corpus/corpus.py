@@ -1,4 +1,4 @@
-"""A prepared corpus: 16 kHz mono FLAC and a JSON per utterance."""
+"""A prepared corpus: 16 kHz mono FLAC, a JSON and optionally mouth crops per utterance."""
 
 import io
 import json
@@ -10,6 +10,9 @@ import numpy as np
 import soundfile
 
 from hubert_lightning.corpus.shards import ShardSet
+from hubert_lightning.corpus.sheets import decode_sheets
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import VIDEO_RATE, count_frames
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Utterance:
     """(samples,) float32 in [-1, 1]."""
     metadata: dict[str, Any]
     """`id`, and `text`, `speaker` and `language` where they are known."""
+    video: np.ndarray | None = None
+    """(frames, 96, 96) uint8 crops of the mouth, one per 40 ms frame of the audio, if they were asked for."""
 
 
 class Corpus(ShardSet):
@@ -29,11 +34,24 @@ class Corpus(ShardSet):
     def num_samples(self) -> np.ndarray:
         return self.index["num_samples"]
 
-    def read(self, numbers: range | np.ndarray) -> Iterator[Utterance]:
+    @property
+    def has_video(self) -> bool:
+        return self.header["settings"].get("video", False)
+
+    def require_video(self) -> None:
+        if not self.has_video:
+            raise UserError(
+                f"{self.location} has no video. Prepare its source into a new folder with `hubert prepare --video`."
+            )
+
+    def read(self, numbers: range | np.ndarray, video: bool = False) -> Iterator[Utterance]:
+        if video:
+            self.require_video()
         for sample in self.samples(numbers):
             try:
                 audio, _ = soundfile.read(io.BytesIO(sample["flac"]), dtype="float32")
                 metadata = json.loads(sample["json"])
-            except (soundfile.LibsndfileError, KeyError, ValueError) as error:
+                mouths = decode_sheets(sample, count_frames(len(audio), VIDEO_RATE)) if video else None
+            except (soundfile.LibsndfileError, KeyError, OSError, ValueError) as error:
                 raise self._damaged(sample["__url__"], f"is damaged at {sample['__key__']} ({error})") from None
-            yield Utterance(sample["__key__"], audio, metadata)
+            yield Utterance(sample["__key__"], audio, metadata, mouths)

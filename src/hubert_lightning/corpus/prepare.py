@@ -12,8 +12,9 @@ from hubert_lightning.corpus.catalog import Catalog, open_catalog
 from hubert_lightning.corpus.convert import MAX_UTTERANCE_SECONDS, Converter
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.imported_units import import_units
+from hubert_lightning.corpus.video_source import keeps_video, video_fingerprint
 from hubert_lightning.corpus.workers import run_jobs, usable_cores
-from hubert_lightning.corpus.writer import Part, ShardWriter
+from hubert_lightning.corpus.writer import Part, ShardWriter, stored_settings
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write
 from hubert_lightning.frames import SAMPLE_RATE
@@ -55,8 +56,9 @@ def prepare(
     max_seconds: float = 40.0,
     max_reject_share: float = MAX_REJECT_SHARE,
     part: Part | None = None,
+    video: bool | None = None,
 ) -> Corpus | None:
-    """Turn audio files into a corpus of 16 kHz shards. Run it again to continue.
+    """Turn audio or video files into a corpus of 16 kHz shards. Run it again to continue.
 
     Args:
         source: A folder of audio, a TSV, CSV or JSON Lines manifest, a fairseq manifest, a Kaldi data folder,
@@ -68,6 +70,7 @@ def prepare(
         max_seconds: Untranscribed recordings longer than this are cut at pauses.
         max_reject_share: Fail if more than this share of the files cannot be used.
         part: Write only this share of the shards, and leave the corpus unfinished.
+        video: Whether to keep the mouth, from ready crops or from a talking face. By default, only from ready crops.
     """
     if workers is not None and workers < 1:
         raise UserError(f"workers is {workers}. Give 1 or more, or leave it out to use every core.")
@@ -82,6 +85,7 @@ def prepare(
         finished = Corpus.exists(corpus)
         if not finished:
             catalog.require_files(max_reject_share)
+        video = keeps_video(catalog, video, corpus, stored_settings(corpus, Corpus.kind))
         settings = {
             "source": {"records": len(catalog), "fingerprint": catalog.fingerprint},
             "imports_units": catalog.units is not None,
@@ -89,7 +93,10 @@ def prepare(
             "transcripts": transcripts,
             "max_seconds": max_seconds,
             "num_shards": len(Corpus(corpus).shards) if finished else catalog.num_shards,
+            "video": video,
         }
+        if video and catalog.has_video_files:
+            settings["video_files"] = video_fingerprint(catalog, 1 if finished else max_reject_share)
         writer = ShardWriter(corpus, Corpus.kind, settings)
         if not writer.sealed:
             _write_shards(catalog, writer, workers or usable_cores(), part)
@@ -104,7 +111,8 @@ def prepare(
 
 
 def _write_shards(catalog: Catalog, writer: ShardWriter, workers: int, part: Part | None) -> None:
-    converter = Converter(writer, catalog.root, catalog.languages, writer.settings["max_seconds"], bool(catalog.units))
+    max_seconds, video = writer.settings["max_seconds"], writer.settings["video"]
+    converter = Converter(writer, catalog.root, catalog.languages, max_seconds, bool(catalog.units), video)
     missing = writer.missing(catalog.num_shards, part)
     total = len(range(part.index, catalog.num_shards, part.count)) if part else catalog.num_shards
     jobs = ((shard, catalog.entries(shard)) for shard in missing)
@@ -115,15 +123,20 @@ def _write_shards(catalog: Catalog, writer: ShardWriter, workers: int, part: Par
 def _summarize(catalog: Catalog, writer: ShardWriter, max_reject_share: float) -> dict[str, Any]:
     totals: Counter[str] = Counter()
     speakers: set[str] = set()
+    pieces: list[dict[str, Any]] = []  # left out of recordings that are otherwise kept
     by_record: dict[int, dict[str, Any]] = {}  # a long recording may fail in several shards
     for notes in writer.notes(catalog.num_shards):
         totals.update({name: notes[name] for name in ("utterances", "num_samples", "transcribed")})
         speakers.update(notes["speakers"])
         by_record |= {reject["number"]: reject for reject in notes["rejects"]}
+        pieces += notes.get("rejected_pieces", [])
     rejects = [by_record[number] for number in sorted(by_record)]
+    listed = writer.folder / REJECTS_FILE
+    if rejects or pieces:
+        _write_rejects(listed, rejects + pieces)
+    if pieces:
+        log.warning("%d pieces of long recordings have no usable picture. %s lists them.", len(pieces), listed)
     if rejects:
-        listed = writer.folder / REJECTS_FILE
-        _write_rejects(listed, rejects)
         # A clip of under one frame holds no speech, so leaving it out loses nothing.
         failures = [reject for reject in rejects if not reject["too_short"]]
         example = (failures or rejects)[0]
@@ -144,7 +157,7 @@ def _summarize(catalog: Catalog, writer: ShardWriter, max_reject_share: float) -
         "seconds": totals["num_samples"] / SAMPLE_RATE,
         "speakers": len(speakers),
         "transcribed": totals["transcribed"],
-        "rejects": len(rejects),
+        "rejects": len(rejects) + len(pieces),
         "languages": catalog.languages,
     }
 

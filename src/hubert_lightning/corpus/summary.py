@@ -20,6 +20,7 @@ def describe(corpus: Corpus) -> dict[str, Any]:
         "utterances": len(corpus),
         "seconds": header["seconds"],
         "hours": header["seconds"] / 3600,
+        "video": corpus.has_video,
         "shards": len(corpus.shards),
         "speakers": header["speakers"],
         "transcribed": header["transcribed"],

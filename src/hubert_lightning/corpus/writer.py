@@ -23,6 +23,9 @@ from hubert_lightning.files import (
     write_json,
 )
 
+RECEIPTS_FOLDER = ".receipts"
+SETTINGS_FILE = "settings.json"
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -40,14 +43,22 @@ class Part:
     count: int = 1
 
 
+def stored_settings(folder: Path, kind: str) -> dict[str, Any] | None:
+    """Those with which a folder was begun or finished, if it was."""
+    if (header := folder / f"{kind}.json").exists():
+        return read_json(header)["settings"]
+    begun = folder / RECEIPTS_FOLDER / SETTINGS_FILE
+    return read_json(begun) if begun.exists() else None
+
+
 class ShardWriter:
     """A finished shard leaves a receipt. `seal` gathers the receipts into the index and writes the header last."""
 
     def __init__(self, folder: Path, kind: str, settings: dict[str, Any]) -> None:
         self.folder, self.kind, self.settings = folder, kind, settings
         self._header = folder / f"{kind}.json"
-        self._receipts = folder / ".receipts"
-        begun = self._receipts / "settings.json"
+        self._receipts = folder / RECEIPTS_FOLDER
+        begun = self._receipts / SETTINGS_FILE
         if self.sealed:
             require_same_settings(folder, read_json(self._header)["settings"], settings)
             shutil.rmtree(self._receipts, ignore_errors=True)

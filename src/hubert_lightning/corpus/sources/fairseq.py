@@ -54,4 +54,5 @@ def _records(path: Path, transcripts: Path | None) -> Iterator[Record]:
         archive, *place = audio.rsplit(":", 2)
         if archive.endswith(".zip") and len(place) == 2 and all(part.isdecimal() for part in place):
             audio, id_, span = archive, audio, (int(place[0]), int(place[1]))
-        yield Record(audio, id_, text.strip() or None, id_is_given=len(cells) == 5, span=span)
+        video = cells[1] or None if len(cells) == 5 else None
+        yield Record(audio, id_, text.strip() or None, id_is_given=len(cells) == 5, span=span, video=video)

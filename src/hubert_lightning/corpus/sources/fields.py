@@ -11,6 +11,7 @@ from hubert_lightning.corpus.sources.text import parse_seconds, parse_times
 # Compared in lower case with only letters and digits kept. The first name is ours.
 NAMES = {
     "path": "path file filename filepath audio audiopath audiofile audiofilepath wav wavpath wavfilename",
+    "video": "video videopath",
     "id": "id uttid utteranceid key",
     "text": "text sentence transcript transcription wrd",
     "speaker": "speaker speakerid spk spkid clientid",
@@ -49,6 +50,8 @@ def text_values(item: Mapping[str, Any]) -> dict[str, str]:
     """The fields in a JSON object that was parsed with its numbers left as text."""
     values = list(item.values())
     fields = {field: values[place] for field, place in match_fields(tuple(item)).items() if values[place] is not None}
+    if not isinstance(fields.get("video", ""), str):  # such as a flag, or facts about the recording
+        del fields["video"]
     for field, value in fields.items():
         if not isinstance(value, str):
             raise ValueError(f"has a {type(value).__name__} as its {field}. Give a string or a number.")
@@ -71,4 +74,5 @@ def make_record(values: Mapping[str, str]) -> Record:
             end = start + parse_seconds(values["duration"])
         times = f"@{start:.2f}" if end is None else f"@{start:.2f}-{end:.2f}"
     text, speaker, language = get("text") or None, get("speaker") or None, get("language") or None
-    return Record(path, id_ or stem(path) + times, text, speaker, language, start, end, bool(id_))
+    video = get("video", "").replace("\\", "/") or None
+    return Record(path, id_ or stem(path) + times, text, speaker, language, start, end, bool(id_), video=video)

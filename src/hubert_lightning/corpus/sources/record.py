@@ -25,12 +25,17 @@ class Record(NamedTuple):
     """An id that was only derived from the file's name gives way to the path when it is not unique."""
     span: tuple[int, int] | None = None
     """The offset and size of the audio, when `path` is an archive."""
+    video: str | None = None
+    """The file with the pictures, when it is not the one with the audio. Both start at the same moment."""
 
     def audio(self, root: Path) -> Path | bytes:
         if self.span is None:
             return root / self.path
         with (root / self.path).open("rb") as archive:
             return os.pread(archive.fileno(), self.span[1], self.span[0])
+
+    def pictures(self, root: Path) -> Path | bytes:
+        return root / self.video if self.video else self.audio(root)
 
 
 @dataclass(frozen=True)
