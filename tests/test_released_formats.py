@@ -1,0 +1,38 @@
+"""released/format-1.zip is a run on tones, with its sources and some outputs, as release 0.1.0 wrote them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import soundfile
+import torch
+from support import assert_same_weights, hubert
+
+import hubert_lightning
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "released/format-1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_models_codebooks_and_shards_give_the_same_results(expected):
+    audio = torch.from_numpy(soundfile.read("valid0.flac", dtype="float32")[0])
+    torch.testing.assert_close(hubert_lightning.load("run").features([audio])[0], torch.tensor(expected["features"]))
+    assert hubert("transcribe", "run", "valid0.flac", "--precision=fp32").out == expected["text"]
+    codebook = "run/final/units/codebook.safetensors"
+    assert hubert("units", codebook, "valid0.flac", "--precision=fp32").out == expected["units"]
+    for shards in ("run/corpus/train", "run/round1/units/labels/train"):
+        assert hubert("info", shards, "--verify", "--json").json["utterances"] == 4
+
+
+@pytest.mark.parametrize("stage", ["round1", "finetune"])
+def test_an_interrupted_run_continues_to_the_same_weights(expected, stage):
+    Path(f"run/{stage}/model.ckpt").rename("released.ckpt")
+    Path(f"run/{stage}/checkpoints/step-0000004.ckpt").unlink()
+    result = hubert("run", "recipe.yaml", "--train", "train.tsv", "--valid", "valid.tsv", "--out", "run")
+    assert "Continuing from step 2" in result.err
+    assert_same_weights("released.ckpt", f"run/{stage}/model.ckpt", tolerance=1e-4)
