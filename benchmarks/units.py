@@ -59,8 +59,8 @@ def compare_labelling(model: str, corpus: str, codebook: Path, labels: Path, dev
 
 def compare_kmeans(model: str, corpus: str, hours: float) -> None:
     features = open_features(model, LAYER, standardized=False)
-    draws = draw([Corpus(corpus)], Sampling(), round(hours * 3600 * FRAME_RATE), seed=0)
-    fitted, held_out = gather(draws, features.extractor(torch.device("cpu"), "auto"), features.width, threads=0)
+    draws = draw([Corpus(corpus)], Sampling(), round(hours * 3600 * FRAME_RATE), 0, FRAME_RATE)
+    fitted, held_out = gather(draws, features, features.extractor(torch.device("cpu"), "auto"), threads=0)
     (centroids, _), ours = timed(KMeans(CLUSTERS).fit, fitted.numpy(), use_gpu=False)
     peer, theirs = timed(MiniBatchKMeans(CLUSTERS, random_state=0, **FAIRSEQ).fit, fitted.numpy())
     errors = [

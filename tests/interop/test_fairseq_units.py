@@ -13,6 +13,7 @@ from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.checkpoint import read_checkpoint
 from hubert_lightning.interop.pickles import read_cluster_centers
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.pipeline.convert import import_model
 from hubert_lightning.results.fairseq_labels import export_labels
 from hubert_lightning.units.codebook import Codebook
@@ -27,7 +28,7 @@ def save_kmeans(path, frames, clusters=5, **options):
 
 
 def units_of(codebook):
-    return next(Codebook.load(codebook).labeller(torch.device("cpu"), "fp32")([AUDIO])).tolist()
+    return next(Codebook.load(codebook).labeller(torch.device("cpu"), "fp32")([Clip(AUDIO)])).tolist()
 
 
 def labelled(folder, corpus, clusters=5):

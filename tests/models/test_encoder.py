@@ -163,7 +163,7 @@ def test_gpu_path_compiles_whole_and_once_for_every_pack_size():
 @given(st.integers(400, 2_200_000), st.integers(10_000, 900_000))
 def test_windows_give_every_frame_once(samples, block):
     def first_samples(pack):
-        assert pack.frames.longest <= (windows.WINDOW_FRAMES if count_frames(samples) > 2000 else 2000)
+        assert pack.frames.longest <= (50 * windows.WINDOW_SECONDS if count_frames(samples) > 2000 else 2000)
         return torch.cat([each[::320][:count] for each, count in zip(pack.waveforms, pack.frames.lengths, strict=True)])
 
     audio = torch.arange(samples, dtype=torch.float32)

@@ -48,7 +48,7 @@ def test_every_frame_asked_for_is_used_and_only_those_are_computed(noise, tmp_pa
     assert (fit["frames"], fit["held_out_frames"], fit["device"]) == (50_000, 2_500, "cpu")
     assert searched == [pytest.approx(50_000, rel=0.01)]
     assert len(computed) == 107
-    (drawn,) = draw([Corpus(noise)], Sampling(), 50_000, 0)
+    (drawn,) = draw([Corpus(noise)], Sampling(), 50_000, 0, 50)
     assert np.bincount(drawn.numbers // 15).min() >= 7
 
 

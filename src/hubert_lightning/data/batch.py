@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.pack import Pack, Tensors
 
 
@@ -19,3 +20,11 @@ class Batch(Tensors):
     target_lengths: list[int] = field(default_factory=list)
     is_filler: bool = False
     """True for a repeat that only keeps the ranks in step. It must not be counted."""
+
+
+@dataclass
+class Recordings(Tensors):
+    """Whole utterances to predict for. They stay on the host, where they are packed."""
+
+    ids: list[str]
+    clips: list[Clip]

@@ -1,18 +1,14 @@
-"""Audio joined with its labels, cropped, masked and packed."""
+"""A corpus joined with its labels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet, unit_usage
-from hubert_lightning.data.batch import Batch
-from hubert_lightning.data.masks import span_mask
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import HOP, count_samples
-from hubert_lightning.models.pack import Pack
+from hubert_lightning.frames import count_frames
 
 MIN_ENTROPY_BITS = 0.1
 
@@ -22,25 +18,17 @@ class LabelledCorpus:
     corpus: Corpus
     labels: list[LabelSet]
 
-    def read(
-        self, numbers: np.ndarray, frames: np.ndarray, mask_probability: float, mask_span: int, rng: np.random.Generator
-    ) -> Batch:
-        """Crop each utterance to its entry of `frames`, on a frame boundary so that every label keeps its frame."""
-        whole, crops, targets, masks, ids = [], [], [], [], []
-        label_readers = [labels.read(numbers) for labels in self.labels]
-        for length, utterance, *sequences in zip(
-            frames.tolist(), self.corpus.read(numbers), *label_readers, strict=True
-        ):
-            units = np.stack([sequence.units for sequence in sequences])
-            first = int(rng.integers(units.shape[1] - length + 1))
-            audio = torch.from_numpy(utterance.audio)
-            whole.append(audio)
-            crops.append(audio if length == units.shape[1] else audio[first * HOP :][: count_samples(length)])
-            targets.append(units[:, first : first + length])
-            masks.append(span_mask(length, mask_probability, mask_span, rng))
-            ids.append(utterance.metadata["id"])
-        pack = Pack.of(crops, np.concatenate(masks), uncropped=whole)
-        return Batch(pack, torch.from_numpy(np.concatenate(targets, 1)), ids, seed=int(rng.integers(1 << 62)))
+    def units(self, numbers: np.ndarray, rate: int) -> list[np.ndarray]:
+        """(label sets, frames) for each utterance. At any rate, a frame takes the unit that its start lies in."""
+        frames = [np.arange(count) for count in count_frames(self.corpus.num_samples[numbers], rate)]
+        sets = [
+            [
+                found.units[own * labels.frame_rate // rate]
+                for own, found in zip(frames, labels.read(numbers), strict=True)
+            ]
+            for labels in self.labels
+        ]
+        return [np.stack(rows) for rows in zip(*sets, strict=True)]
 
 
 def join_labels(corpora: Sequence[Corpus], locations: Sequence[str], setting: str) -> list[LabelledCorpus]:

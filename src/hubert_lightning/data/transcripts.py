@@ -11,7 +11,7 @@ import torch
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.data.loaders import PackLoader
-from hubert_lightning.data.masks import span_mask
+from hubert_lightning.data.masks import require_spans, span_mask
 from hubert_lightning.data.packed import PackedData
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, count_frames
@@ -36,8 +36,7 @@ class TranscriptData(PackedData):
             mask_span: Frames in a masked span.
         """
         super().__init__(**kwargs)
-        if not 0 <= mask_probability <= mask_span or mask_span < 1:
-            raise UserError("data.mask_span must be above 0, and mask_probability from 0 to mask_span.")
+        require_spans(mask_probability, mask_span, "mask")
         self.symbols, self.mask_probability, self.mask_span = symbols, mask_probability, mask_span
         for corpus in (*self.corpora["train"], *self.corpora["valid"]):
             _require_transcripts(corpus)
@@ -56,10 +55,8 @@ class TranscriptData(PackedData):
         return super().batch_settings | {name: getattr(self, name) for name in names}
 
     def trainable(self, corpus: Corpus) -> np.ndarray:
-        faults = [
-            self._fault(entry.get("text"), frames)
-            for entry, frames in zip(corpus.metadata(), count_frames(corpus.num_samples), strict=True)
-        ]
+        lengths = count_frames(corpus.num_samples, self.intake.frame_rate)
+        faults = [self._fault(entry.get("text"), n) for entry, n in zip(corpus.metadata(), lengths, strict=True)]
         for fault in sorted(set(faults) - {""}):
             ids = [entry["id"] for entry, found in zip(corpus.metadata(), faults, strict=True) if found == fault]
             shown = ", ".join(ids[:IDS_SHOWN]) + ", ..." * (len(ids) > IDS_SHOWN)
@@ -75,15 +72,15 @@ class TranscriptData(PackedData):
         return super().test_dataloader()
 
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
-        utterances = list(self.corpora[split][corpus].read(numbers))
-        probability = self.mask_probability if split == "train" else 0
-        masks = [span_mask(count_frames(len(each.audio)), probability, self.mask_span, rng) for each in utterances]
-        texts = [tidy(each.metadata["text"]) if "text" in each.metadata else None for each in utterances]
+        clips, metadata = self.clips(self.corpora[split][corpus], numbers)
+        probability, rate = self.mask_probability if split == "train" else 0, self.intake.frame_rate
+        masks = [span_mask(count_frames(len(each.audio), rate), probability, self.mask_span, rng) for each in clips]
+        texts = [tidy(each["text"]) if "text" in each else None for each in metadata]
         spellings = [self.vocabulary.encode(text or "") for text in texts]
         return Batch(
-            pack=Pack.of([torch.from_numpy(each.audio) for each in utterances], np.concatenate(masks)),
+            pack=Pack.of(self.augment(clips, split, corpus, numbers, rng), np.concatenate(masks), rate=rate),
             targets=torch.tensor([number for spelling in spellings for number in spelling], dtype=torch.long),
-            ids=[each.metadata["id"] for each in utterances],
+            ids=[each["id"] for each in metadata],
             seed=int(rng.integers(1 << 62)),
             texts=texts,
             target_lengths=[len(spelling) for spelling in spellings],

@@ -2,18 +2,24 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.shards import ShardSet
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.data.labelled import join_labels, require_information, require_same_codebooks
+from hubert_lightning.data.masks import require_spans, span_mask
 from hubert_lightning.data.packed import Locations, PackedData, listed
 from hubert_lightning.data.schedule import fit_to_budget
+from hubert_lightning.data.streams import substitute
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE
+from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE
+from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.pack import Pack
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +34,9 @@ class UnitData(PackedData):
         min_seconds: float = 2.0,
         mask_probability: float = 0.8,
         mask_span: int = 10,
+        masking: Literal["features", "inputs"] = "features",
+        video_mask_probability: float = 0.3,
+        video_mask_span: int = 5,
         **kwargs: Any,
     ) -> None:
         """Audio shards joined by key with label shards.
@@ -40,13 +49,18 @@ class UnitData(PackedData):
             min_seconds: Shorter training utterances are left out.
             mask_probability: The share of frames that would be masked if spans never overlapped.
             mask_span: Frames in a masked span.
+            masking: One mask, on the front end's output; or, for a model that reads lips, one on each stream.
+            video_mask_probability: With masks on the inputs, the video's own. Its masked runs are replaced by others.
+            video_mask_span: Likewise.
         """
         super().__init__(**kwargs)
-        if not 0 <= mask_probability <= mask_span or mask_span < 1 or crop_seconds * FRAME_RATE < 1:
-            raise UserError("data.crop_seconds and mask_span must be above 0, and mask_probability at most mask_span.")
+        require_spans(mask_probability, mask_span, "mask")
+        require_spans(video_mask_probability, video_mask_span, "video_mask")
+        if crop_seconds * VIDEO_RATE < 1:
+            raise UserError("data.crop_seconds must be at least 0.04.")
         self.crop_seconds, self.min_seconds = crop_seconds, min_seconds
-        self.max_frames = min(self.pack_frames, round(crop_seconds * FRAME_RATE))
-        self.mask_probability, self.mask_span = mask_probability, mask_span
+        self.mask_probability, self.mask_span, self.masking = mask_probability, mask_span, masking
+        self.video_mask_probability, self.video_mask_span = video_mask_probability, video_mask_span
         self.labelled = {
             split: join_labels(self.corpora[split], listed(labels), f"data.{split}_labels")
             for split, labels in {"train": train_labels, "valid": valid_labels, "test": test_labels}.items()
@@ -61,10 +75,20 @@ class UnitData(PackedData):
             for labels in each.labels
         ]
 
+    def serve(self, intake: Intake) -> None:
+        if self.masking == "inputs" and not intake.sees:
+            raise UserError("data.masking=inputs is for a model that reads lips. Use `features`.")
+        super().serve(intake)
+
+    @property
+    def max_frames(self) -> int:
+        return min(self.pack_frames, round(self.crop_seconds * self.intake.frame_rate))
+
     @property
     def batch_settings(self) -> dict[str, Any]:
-        names = ("crop_seconds", "min_seconds", "mask_probability", "mask_span")
-        return super().batch_settings | {name: getattr(self, name) for name in names}
+        names = ("crop_seconds", "min_seconds", "mask_probability", "mask_span", "masking")
+        video = ("video_mask_probability", "video_mask_span")
+        return super().batch_settings | {name: getattr(self, name) for name in names + video}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -87,6 +111,31 @@ class UnitData(PackedData):
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
         if split not in self.labelled:
             raise UserError(f"This command needs labels in data.{split}_labels.")
-        source = self.labelled[split][corpus]
-        frames = fit_to_budget(self.frames(source.corpus, numbers), self.pack_frames)
-        return source.read(numbers, frames, self.mask_probability, self.mask_span, rng)
+        source, rate = self.labelled[split][corpus], self.intake.frame_rate
+        lengths = fit_to_budget(self.frames(source.corpus, numbers), self.pack_frames).tolist()
+        whole, metadata = self.clips(source.corpus, numbers)
+        crops, targets, masks = [], [], []
+        for clip, units, length in zip(whole, source.units(numbers, rate), lengths, strict=True):
+            first = int(rng.integers(units.shape[1] - length + 1))  # on a frame boundary, so labels keep their frames
+            crops.append(clip if length == units.shape[1] else clip.frames(first, length, rate))
+            targets.append(units[:, first : first + length])
+            masks.append(span_mask(length, self.mask_probability, self.mask_span, rng))
+        clips, mask, audio_mask = self.augment(crops, split, corpus, numbers, rng), np.concatenate(masks), None
+        # The level to standardise by is the whole utterance's, unless noise has changed it.
+        levels = [(a if b.audio is c.audio else c).audio for a, b, c in zip(whole, crops, clips, strict=True)]
+        if self.masking == "inputs":
+            clips, video_mask = self._mask_videos(clips, lengths, rng)
+            audio_mask = mask & self.intake.hears
+            mask = audio_mask | video_mask
+        pack, ids = Pack.of(clips, mask, levels, rate, audio_mask), [each["id"] for each in metadata]
+        return Batch(pack, torch.from_numpy(np.concatenate(targets, 1)), ids, seed=int(rng.integers(1 << 62)))
+
+    def _mask_videos(
+        self, clips: list[Clip], lengths: list[int], rng: np.random.Generator
+    ) -> tuple[list[Clip], np.ndarray]:
+        masks = [span_mask(length, self.video_mask_probability, self.video_mask_span, rng) for length in lengths]
+        masked = [
+            clip if clip.video is None else replace(clip, video=substitute(clip.video, mask, rng))
+            for clip, mask in zip(clips, masks, strict=True)
+        ]
+        return masked, np.concatenate(masks)

@@ -1,9 +1,13 @@
 """The shape of an encoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.frames import VIDEO_RATE
+from hubert_lightning.models.clip import Intake
+
+Streams = Literal["both", "audio", "lips"]
 
 DROP_RATES = ("input_dropout", "dropout", "attention_dropout", "ffn_dropout", "layer_drop")
 
@@ -12,10 +16,20 @@ DROP_RATES = ("input_dropout", "dropout", "attention_dropout", "ffn_dropout", "l
 class EncoderConfig:
     """The defaults are HuBERT base."""
 
-    frontend: Literal["waveform", "filterbank"] = "waveform"
-    """Convolutions on the waveform, or two 10 ms log-mel frames joined and standardised per utterance."""
+    frontend: Literal["waveform", "filterbank", "video", "audio-visual"] = "waveform"
+    """Convolutions on the waveform, log-mel frames standardised per utterance, a ResNet on lips, or AV-HuBERT's."""
     frontend_width: int = 512
-    """Channels of the convolutions, or twice the number of mel bins."""
+    """Values in each of its frames: channels, mel bins times joined_frames, or both streams' widths together."""
+    joined_frames: Literal[2, 4] = 2
+    """10 ms filterbank frames that make one frame of the transformer."""
+    resnet_width: int = 64
+    """Channels in the first of the ResNet's four stages."""
+    resnet_blocks: int = 2
+    """Blocks in each stage."""
+    video_shrink: Literal[1, 2, 4] = 1
+    """Each side of the picture is divided by this before the ResNet."""
+    streams: Streams = "both"
+    """What the audio-visual front end attends to. The other stream is zeros."""
     frontend_grad_scale: float = 0.1
     """Multiplies the gradient that enters the front end. 0 freezes it."""
     conv_norm: Literal["group", "layer"] = "group"
@@ -54,7 +68,7 @@ class EncoderConfig:
     """Probability of skipping a layer for a whole pack."""
 
     def __post_init__(self) -> None:
-        for name in ("frontend_width", "width", "layers", "heads", "ffn_width", "position_kernel", "position_groups"):
+        for name in (field.name for field in fields(self) if field.type is int):
             if getattr(self, name) < 1:
                 raise UserError(f"encoder.{name} must be at least 1, not {getattr(self, name)}.")
         for name in ("heads", "position_groups"):
@@ -63,8 +77,31 @@ class EncoderConfig:
         for name in DROP_RATES:
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"encoder.{name} must be at least 0 and below 1, not {getattr(self, name)}.")
-        if self.frontend == "filterbank" and self.frontend_width % 2:
-            raise UserError("encoder.frontend_width must be even for a filterbank: it holds two frames.")
+        parts = {"filterbank": self.joined_frames, "audio-visual": 2}.get(self.frontend, 1)
+        if self.frontend_width % parts:
+            raise UserError(f"encoder.frontend_width must be a multiple of {parts} for the {self.frontend} front end.")
+        if self.joined_frames != 2 and self.frontend != "filterbank":
+            raise UserError(f"encoder.joined_frames is for the filterbank front end, not {self.frontend}.")
+        if not (self.intake.hears or self.intake.sees):
+            raise UserError(f"A model with the {self.frontend} front end cannot use {self.streams} alone.")
+
+    @property
+    def has_resnet(self) -> bool:
+        return self.frontend in ("video", "audio-visual")
+
+    @property
+    def intake(self) -> Intake:
+        return Intake(
+            frame_rate=VIDEO_RATE if self.has_resnet else 100 // self.joined_frames,
+            hears=self.frontend != "video" and self.streams != "lips",
+            sees=self.has_resnet and self.streams != "audio",
+        )
+
+    def narrowed_to(self, streams: Streams | None) -> Streams:
+        """The value of `streams` that uses only the given ones, if the model has been trained to use them."""
+        if streams and self.streams not in ("both", streams):
+            raise UserError(f"The model was fine-tuned on {self.streams} alone, so it cannot use {streams}.")
+        return streams or self.streams
 
     def require_layer(self, layer: int) -> None:
         if not 1 <= layer <= self.layers:

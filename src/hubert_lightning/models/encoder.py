@@ -1,18 +1,22 @@
 """The HuBERT encoder: front end, mask, position term and transformer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
-from typing import Any, overload
+from itertools import islice, zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import WINDOW
+from hubert_lightning.models.audio_visual import AudioVisualFrontend
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.dropout import dropout
 from hubert_lightning.models.filterbank import FilterbankFrontend
+from hubert_lightning.models.gradients import with_zero_gradients
+from hubert_lightning.models.lips import LipFrontend
 from hubert_lightning.models.pack import Frames, Pack, with_spare_rows
 from hubert_lightning.models.position import PositionTerm
 from hubert_lightning.models.precision import Precision, autocast
@@ -20,12 +24,21 @@ from hubert_lightning.models.transformer import TransformerLayer
 from hubert_lightning.models.waveform import WaveformFrontend
 from hubert_lightning.models.windows import map_frames
 
+FRONTENDS: dict[str, Callable[[EncoderConfig], nn.Module]] = {
+    "waveform": WaveformFrontend,
+    "filterbank": FilterbankFrontend,
+    "video": lambda config: LipFrontend(config, config.frontend_width),
+    "audio-visual": AudioVisualFrontend,
+}
+
 
 class Encoder(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.config = config
-        self.frontend = WaveformFrontend(config) if config.frontend == "waveform" else FilterbankFrontend(config)
+        self.recomputes = False
+        """Whether each layer's activations are computed again in the backward pass, rather than kept."""
+        self.frontend = FRONTENDS[config.frontend](config)
         self.frontend.requires_grad_(config.frontend_grad_scale > 0)
         self.projection_norm = nn.LayerNorm(config.frontend_width) if config.projection_norm else nn.Identity()
         self.projection = nn.Linear(config.frontend_width, config.width)
@@ -42,9 +55,9 @@ class Encoder(nn.Module):
         encoder.load_state_dict(weights, assign=True)
         return encoder.eval()
 
-    def with_rates(self, **rates: float) -> "Encoder":
-        """The same weights, in training mode, with other dropout rates or another gradient scale."""
-        return Encoder.from_weights(replace(self.config, **rates), self.state_dict()).train()  # type: ignore[arg-type]
+    def with_settings(self, **settings: Any) -> "Encoder":
+        """The same weights, in evaluation mode, with other dropout rates, gradient scale or streams."""
+        return Encoder.from_weights(replace(self.config, **settings), self.state_dict())
 
     def up_to(self, layer: int) -> "Encoder":
         """The part that computes a layer. It shares this encoder's weights."""
@@ -62,15 +75,26 @@ class Encoder(nn.Module):
     def forward(
         self, pack: Pack, wanted: Frames | None = None, hidden_channels: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The output at all frames or the `wanted` ones, and the front end's output at the visible frames.
+        """The output at all frames or the `wanted` ones, and the front end's output at the computed frames.
 
         `hidden_channels` is (utterances, width), True where the transformer's input is set to zero.
         """
+        (x,), features = self.outputs_at(pack, [self.config.layers], wanted, hidden_channels)
+        return x, features
+
+    def outputs_at(
+        self, pack: Pack, layers: Sequence[int], wanted: Frames | None = None, hidden_channels: Tensor | None = None
+    ) -> tuple[list[Tensor], Tensor]:
+        """As `forward`, with an output after each of the given layers."""
         features = self.frontend(pack)
         if features.requires_grad and self.config.frontend_grad_scale != 1:
             features.register_hook(lambda grad: grad * self.config.frontend_grad_scale)
-        *_, x = self._layer_outputs(self._embed(features, pack, hidden_channels), pack, wanted)
-        return (self.norm(x) if self.config.norm_first else x), features
+        kept = {}
+        for number, x in enumerate(self._layer_outputs(self._embed(features, pack, hidden_channels), pack, wanted), 1):
+            if number in layers:
+                x = x.index_select(0, wanted.index) if wanted and number < self.config.layers else x
+                kept[number] = self.norm(x) if self.config.norm_first else x
+        return [kept[number] for number in layers], features
 
     def layer_outputs(self, pack: Pack, layers: Sequence[int]) -> Tensor:
         """(frames, len(layers), width): the complete output of each given layer, counted from 1."""
@@ -78,43 +102,42 @@ class Encoder(nn.Module):
         kept = {number: x for number, x in enumerate(outputs, 1) if number in layers}
         return torch.stack([kept[number] for number in layers], 1)
 
-    @overload
-    def features(
-        self, waveforms: Sequence[Tensor], layer: int | None = ..., precision: Precision = ...
-    ) -> list[Tensor]: ...
-
-    @overload
-    def features(
-        self, waveforms: Sequence[Tensor], layer: Sequence[int], precision: Precision = ...
-    ) -> list[Tensor]: ...
-
     @torch.no_grad()
     def features(
-        self, waveforms: Sequence[Tensor], layer: int | Sequence[int] | None = None, precision: Precision = "fp32"
+        self,
+        waveforms: Sequence[Tensor] | None,
+        layer: int | Sequence[int] | None = None,
+        precision: Precision = "fp32",
+        videos: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         """A (frames, width) tensor for each 16 kHz waveform, or (layers, frames, width) for a list of layers.
 
         Layers count from 1, and the default is the last. `precision="auto"` is faster where the device has bf16.
+        A model that reads lips takes `videos` of (frames, 96, 96) uint8 mouths at 25 frames a second. For the
+        audio-visual one, either `waveforms` or `videos` may be None.
         """
         layers = layer if isinstance(layer, Sequence) else [self.config.layers if layer is None else layer]
         for number in layers:
             self.config.require_layer(number)
-        for number, waveform in enumerate(waveforms):
-            if waveform.ndim != 1 or not waveform.is_floating_point() or len(waveform) < WINDOW:
-                raise UserError(
-                    f"Waveform {number} has shape {tuple(waveform.shape)} and type {waveform.dtype}. "
-                    f"Give a list of 1-D float tensors of at least {WINDOW} samples at 16 kHz."
-                )
-        device, dtype = self.mask_vector.device, self.mask_vector.dtype
+        device, dtype, rate = self.mask_vector.device, self.mask_vector.dtype, self.config.intake.frame_rate
+        clips = [replace(clip, audio=clip.audio.to(dtype)) for clip in self._clips(waveforms, videos)]
         with autocast(device, precision):
-            audio = (waveform.to("cpu", dtype) for waveform in waveforms)
-            outputs = [x.to(dtype) for x in map_frames(lambda pack: self.layer_outputs(pack, layers), audio, device)]
-        return [x.transpose(0, 1) if isinstance(layer, Sequence) else x[:, 0] for x in outputs]
+            outputs = map_frames(lambda pack: self.layer_outputs(pack, layers).to(dtype), clips, device, rate)
+            return [x.transpose(0, 1) if isinstance(layer, Sequence) else x[:, 0] for x in outputs]
+
+    def _clips(self, waveforms: Sequence[Tensor] | None, videos: Sequence[Tensor] | None) -> list[Clip]:
+        _, hears, sees = self.config.intake
+        if not ((hears and waveforms is not None) or (sees and videos is not None)):
+            raise UserError(f"This model needs {' or '.join(['waveforms'] * hears + ['videos'] * sees)}.")
+        if videos is not None and (not sees or (waveforms is not None and len(waveforms) != len(videos))):
+            raise UserError("Give a video for each waveform." if sees else "This model takes no videos.")
+        pairs = zip_longest(() if waveforms is None else waveforms, () if videos is None else videos)
+        return [Clip.checked(audio, video, str(number)) for number, (audio, video) in enumerate(pairs)]
 
     def _embed(self, features: Tensor, pack: Pack, hidden_channels: Tensor | None = None) -> Tensor:
         visible = dropout(self.projection(self.projection_norm(features)), self.config.input_dropout, self.training)
         x = self.mask_vector.to(visible.dtype).repeat(len(pack.frames.index), 1)
-        x = x.index_copy_(0, pack.visible.index, visible)
+        x = x.index_copy_(0, pack.computed.index, visible)
         return x if hidden_channels is None else x.masked_fill(hidden_channels[pack.frames.owner], 0)
 
     def _layer_outputs(self, x: Tensor, pack: Pack, wanted: Frames | None = None) -> Iterator[Tensor]:
@@ -124,14 +147,10 @@ class Encoder(nn.Module):
         skipped = (torch.rand(config.layers, device="cpu") < config.layer_drop).tolist() if self.training else None
         for number, layer in enumerate(self.layers):
             subset = wanted if number == config.layers - 1 else None
-            x = _skip(layer, x, subset) if skipped and skipped[number] else layer(x, pack.frames, subset)
+            if skipped and skipped[number]:
+                x = with_zero_gradients(x if subset is None else x.index_select(0, subset.index), layer)
+            elif self.recomputes and torch.is_grad_enabled():
+                x = checkpoint(layer, x, pack.frames, subset, use_reentrant=False)
+            else:
+                x = layer(x, pack.frames, subset)
             yield x[: len((subset or pack.frames).index)]
-
-
-def _skip(layer: nn.Module, x: Tensor, wanted: Frames | None) -> Tensor:
-    return with_zero_gradients(x if wanted is None else x.index_select(0, wanted.index), layer)
-
-
-def with_zero_gradients(x: Tensor, unused: nn.Module) -> Tensor:
-    """`x`, tied to a module that took no part in it, so that DDP need not search for unused parameters."""
-    return x + 0 * sum(parameter.view(-1)[0] for parameter in unused.parameters())

@@ -48,17 +48,18 @@ def standardize(frames: Tensor) -> Tensor:
 
 
 class FilterbankFrontend(nn.Module):
-    """Frame t joins the 10 ms frames 2t and 2t + 1, so it starts where the waveform front end's does."""
+    """A frame joins two or four 10 ms frames, and starts where the waveform front end's would."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.width = config.frontend_width
+        self.width, self.joined = config.frontend_width, config.joined_frames
 
     def forward(self, pack: Pack) -> Tensor:
         """(visible frames, width)."""
         with torch.autocast(pack.audio.device.type, enabled=False):
-            joined = [self._join(standardize(log_mel(waveform, self.width // 2))) for waveform in pack.waveforms]
+            bins = self.width // self.joined
+            joined = [self._join(standardize(log_mel(waveform, bins))) for waveform in pack.waveforms]
         return torch.cat(joined).index_select(0, pack.visible.index)
 
     def _join(self, frames: Tensor) -> Tensor:
-        return functional.pad(frames, (0, 0, 0, len(frames) % 2)).view(-1, self.width)
+        return functional.pad(frames, (0, 0, 0, -len(frames) % self.joined)).view(-1, self.width)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hubert_lightning.frames import HOP, count_frames
+from hubert_lightning.frames import FRAME_RATE, HOP, count_frames
+from hubert_lightning.models.clip import Clip, as_clip
 
 # The first five convolutions map 160 samples to one vector every 80. So a run of n frames takes 4n + 1 blocks.
 BLOCK = 80
@@ -16,6 +17,13 @@ BLOCKS_PER_FRAME = HOP // BLOCK
 BLOCK_OVERHANG = 5  # the first convolution's last window in a block reaches this far into the next
 # oneDNN generates code for each new shape, which can take as long as a small model's step.
 CPU_LENGTH_STEP = 32
+SEEN_SIZE = 88  # the part of a stored mouth that models see
+STEM_FRAMES = 5
+
+
+def centre_crop(video: Tensor) -> Tensor:
+    margin = (video.shape[1] - SEEN_SIZE) // 2
+    return video[:, margin : margin + SEEN_SIZE, margin : margin + SEEN_SIZE]
 
 
 def rounded_length(length: int) -> int:
@@ -73,6 +81,30 @@ class Frames(Tensors):
 
 
 @dataclass
+class Mouths(Tensors):
+    """The video of those utterances that have it."""
+
+    pixels: Tensor
+    """(frames, SEEN_SIZE, SEEN_SIZE) uint8."""
+    rows: Tensor
+    """(wanted,) places among the pack's computed frames."""
+    neighbours: Tensor
+    """(wanted, STEM_FRAMES) the pictures around each. One past the last stands for any outside the utterance."""
+
+    @classmethod
+    def of(cls, videos: Sequence[Tensor | None], computed: np.ndarray, owner: np.ndarray) -> Self:
+        seen = np.array([video is not None for video in videos])[owner]
+        wanted, owners = np.flatnonzero(computed[seen]), np.pad(owner[seen], STEM_FRAMES // 2, constant_values=-1)
+        near = wanted[:, None] + np.arange(STEM_FRAMES)  # places in `owners`
+        inside = owners[near] == owners[near[:, STEM_FRAMES // 2, None]]
+        return cls(
+            pixels=torch.cat([centre_crop(video) for video in videos if video is not None]),
+            rows=torch.from_numpy(np.flatnonzero(seen[computed])),
+            neighbours=torch.from_numpy(np.where(inside, near - STEM_FRAMES // 2, seen.sum())),
+        )
+
+
+@dataclass
 class Pack(Tensors):
     audio: Tensor
     """(samples,) the utterances with nothing between them, then a few zeros."""
@@ -82,6 +114,13 @@ class Pack(Tensors):
     frames: Frames
     masked: Frames
     visible: Frames
+    masks_inputs: bool
+    """Whether the masks have been applied to the streams, so that the front end computes every frame."""
+    hidden_audio: Tensor
+    """(frames,) True where the audio-visual front end is to mask its audio."""
+    muted: Tensor
+    """(utterances,) True where it is to leave the audio out."""
+    mouths: Mouths | None
     block_starts: Tensor
     """(blocks,) the first sample of each block that a visible frame depends on."""
     blocks_per_utterance: list[int]
@@ -90,11 +129,21 @@ class Pack(Tensors):
 
     @classmethod
     def of(
-        cls, waveforms: Sequence[Tensor], mask: np.ndarray | None = None, uncropped: Sequence[Tensor] | None = None
+        cls,
+        utterances: Sequence[Clip | Tensor],
+        mask: np.ndarray | None = None,
+        uncropped: Sequence[Tensor] | None = None,
+        rate: int = FRAME_RATE,
+        audio_mask: np.ndarray | None = None,
     ) -> Self:
-        """`mask` is True for each hidden frame, over all the utterances in order."""
+        """`mask` is True for each hidden frame, over all the utterances in order.
+
+        With `audio_mask`, it is the inputs that are masked: the video has been already, and `mask` is the union.
+        """
+        clips = list(map(as_clip, utterances))
+        waveforms, videos = [clip.audio for clip in clips], [clip.video for clip in clips]
         num_samples = np.array([len(waveform) for waveform in waveforms])
-        num_frames = count_frames(num_samples)
+        num_frames = count_frames(num_samples, rate)
         owner = np.repeat(np.arange(len(waveforms)), num_frames)
         mask = np.zeros(len(owner), dtype=bool) if mask is None else mask
         first_sample, first_frame = num_samples.cumsum() - num_samples, num_frames.cumsum() - num_frames
@@ -107,6 +156,7 @@ class Pack(Tensors):
         block_starts += BLOCK * np.arange(len(block_starts))
         blocks_per_utterance = np.bincount(owner[~mask], blocks_per_frame, minlength=len(waveforms))
 
+        computed = ~mask if audio_mask is None else np.ones_like(mask)
         return cls(
             audio=torch.cat([*waveforms, waveforms[0].new_zeros(BLOCK_OVERHANG)]),
             num_samples=num_samples.tolist(),
@@ -114,10 +164,19 @@ class Pack(Tensors):
             frames=Frames.where(np.ones_like(mask), owner),
             masked=Frames.where(mask, owner),
             visible=Frames.where(~mask, owner),
+            masks_inputs=audio_mask is not None,
+            hidden_audio=torch.from_numpy(np.zeros_like(mask) if audio_mask is None else audio_mask),
+            muted=torch.tensor([clip.muted for clip in clips]),
+            mouths=Mouths.of(videos, computed, owner) if any(video is not None for video in videos) else None,
             block_starts=torch.from_numpy(block_starts),
             blocks_per_utterance=blocks_per_utterance.astype(int).tolist(),
             frame_blocks=torch.from_numpy((first_block[:, None] + np.arange(BLOCKS_PER_FRAME)).ravel()),
         )
+
+    @property
+    def computed(self) -> Frames:
+        """The frames that the front end gives. The rest get the mask vector."""
+        return self.frames if self.masks_inputs else self.visible
 
     @property
     def waveforms(self) -> tuple[Tensor, ...]:

@@ -102,7 +102,9 @@ def check_step(device: torch.device, compiled: bool) -> str:
     error = float((found - expected).norm() / expected.norm())
     if not error < MAX_BF16_ERROR:
         raise RuntimeError(f"the gradient is {error:.1%} away from the CPU's")
-    regularised = Predictor(tested.encoder.with_rates(dropout=0.1, attention_dropout=0.1), ObjectiveConfig(), [100])
+    regularised = Predictor(
+        tested.encoder.with_settings(dropout=0.1, attention_dropout=0.1).train(), ObjectiveConfig(), [100]
+    )
     if compiled:
         regularised.encoder.compile_layers()
     for count in (3, 2):  # with dropout, and in a second shape

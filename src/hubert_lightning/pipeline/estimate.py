@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from hubert_lightning.data.masks import span_mask
-from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
+from hubert_lightning.frames import FRAME_RATE, MOUTH_SIZE, SAMPLE_RATE, count_frames
+from hubert_lightning.models.clip import Clip
+from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.flops import training_flops
 from hubert_lightning.models.pack import Pack
@@ -14,6 +16,7 @@ from hubert_lightning.pipeline.plan import Plan
 from hubert_lightning.training.checkpoints import CheckpointConfig
 
 FLAC_BYTES_PER_SECOND = 19_000
+VIDEO_BYTES_PER_SECOND = 45_000
 TAR_BYTES_PER_UTTERANCE = 2_000
 TYPICAL_SECONDS = 12
 
@@ -21,7 +24,8 @@ TYPICAL_SECONDS = 12
 def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
     inputs = [*plan.train, plan.valid]
     disk = sum(
-        FLAC_BYTES_PER_SECOND * each.seconds + TAR_BYTES_PER_UTTERANCE * each.utterances
+        (FLAC_BYTES_PER_SECOND + VIDEO_BYTES_PER_SECOND * each.preparation["video"]) * each.seconds
+        + TAR_BYTES_PER_UTTERANCE * each.utterances
         for each in inputs
         if each.preparation
     )
@@ -39,20 +43,26 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
         saving = CheckpointConfig(**fit["trainer"].get("checkpoints", {}))
         disk += parameters * (12 * (saving.keep + 1 + steps // saving.milestone_steps) + 4 + 4)
         disk += label_bytes * len(fit["data"].get("valid_labels", []))
-        audio = torch.zeros(TYPICAL_SECONDS * SAMPLE_RATE)
-        mask = span_mask(
-            count_frames(len(audio)), data["mask_probability"], data["mask_span"], np.random.default_rng(0)
-        )
-        flops = training_flops(config, Pack.of([audio], mask)) / TYPICAL_SECONDS * data["batch_seconds"] * steps
+        flops = _typical_flops(config, data) / TYPICAL_SECONDS * data["batch_seconds"] * steps
         gpu_hours[stage.name] = flops / (sustained_tflops * 1e12) / 3600
     return {
         "audio_hours": sum(each.seconds for each in inputs) / 3600,
         "disk_gb": disk / 1e9,
         "gpu_hours": gpu_hours | {"total": sum(gpu_hours.values())},
         "basis": (
-            f"Disk: FLAC at {FLAC_BYTES_PER_SECOND // 1000} kB/s, labels, codebooks, and 12 bytes per parameter "
+            f"Disk: FLAC at {FLAC_BYTES_PER_SECOND // 1000} kB/s, any video at {VIDEO_BYTES_PER_SECOND // 1000} kB/s, "
+            "labels, codebooks, and 12 bytes per parameter "
             f"in each checkpoint kept. GPU-hours: the arithmetic of training on {TYPICAL_SECONDS} s utterances "
             f"at an assumed, not measured, {sustained_tflops:g} TFLOP/s per GPU (the site's sustained_tflops). "
             "Clustering, labelling and validation are left out."
         ),
     }
+
+
+def _typical_flops(config: EncoderConfig, data: dict[str, Any]) -> float:
+    audio, (rate, _, sees) = torch.zeros(TYPICAL_SECONDS * SAMPLE_RATE), config.intake
+    frames = count_frames(len(audio), rate)
+    mask = span_mask(frames, data["mask_probability"], data["mask_span"], np.random.default_rng(0))
+    clip = Clip(audio, torch.zeros(frames, MOUTH_SIZE, MOUTH_SIZE, dtype=torch.uint8) if sees else None)
+    audio_mask = mask if data.get("masking") == "inputs" else None
+    return training_flops(config, Pack.of([clip], mask, rate=rate, audio_mask=audio_mask))

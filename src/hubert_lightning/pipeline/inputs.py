@@ -31,6 +31,8 @@ def open_input(name: str, source: str, preparation: Preparation, with_ids: bool 
     if Corpus.exists(source):
         corpus = Corpus(source if is_url(source) else Path(source).resolve())
         corpus.check()
+        if preparation.video:
+            corpus.require_video()
         made, seconds = corpus.header["settings"], corpus.header["seconds"]
         identity = _identity(made["source"]["fingerprint"], made)
         ids = frozenset(entry["id"] for entry in (corpus.metadata() if with_ids else ()))
@@ -44,4 +46,5 @@ def open_input(name: str, source: str, preparation: Preparation, with_ids: bool 
 
 
 def _identity(source: str, settings: dict[str, Any]) -> str:
-    return fingerprint([source, settings["language"], settings["transcripts"], float(settings["max_seconds"])])
+    made = [source, settings["language"], settings["transcripts"], float(settings["max_seconds"])]
+    return fingerprint(made + ["video"] * bool(settings.get("video")))

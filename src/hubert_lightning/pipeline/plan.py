@@ -1,26 +1,31 @@
 """Turning a recipe into stages. Whatever can be checked without computing is checked here."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.data.packed import packs_per_update
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.interop.checkpoint import MODEL_FILE
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.predictor import ObjectiveConfig
 from hubert_lightning.pipeline.inputs import Input, open_input
 from hubert_lightning.pipeline.recipe import FIT_SECTIONS, TEACHER, Finetuning, Recipe, Units
 from hubert_lightning.pipeline.stages import Stage
 from hubert_lightning.results.alignments import read_alignments
 from hubert_lightning.settings import find_settings, merged, read_settings
+from hubert_lightning.tasks.base import SPEED_SETTINGS
 from hubert_lightning.tasks.lightning_cli import parse_fit_settings
-from hubert_lightning.units.features import MFCC_NAMES, weights_fingerprint
+from hubert_lightning.units.features import BUILT_IN, weights_fingerprint
 
 REPORT_FILE = "report.html"
 PRESET_HOURS = {"10min": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
+LIP_PRESET_HOURS = {"lips-30h": 30, "lips-433h": 433}
 TRAINER_RESULT_SETTINGS = ("max_steps", "gradient_clip_val")
 MANAGED = {"data": ("train", "valid", "train_labels", "valid_labels", "sampling"), "trainer": ("default_root_dir",)}
 
@@ -31,10 +36,14 @@ class Plan:
         self.phones = str(Path(phones).absolute()) if phones else None
         self.stages: list[Stage] = []
         self.encoders: dict[str, EncoderConfig] = {}  # by training stage, for later rounds and for estimates
+        self._uses_teacher, self._inspect = False, cache(_inspect)
+        self._unit_folders: dict[str, list[str]] = {}  # by round
+        video = self._reads_video() if recipe.prepare.video is None else recipe.prepare.video
+        self.preparation = replace(recipe.prepare, video=video)
         recipe.sampling.require_corpora(len(train))
         names = ["train"] if len(train) == 1 else [f"train{number}" for number in range(1, len(train) + 1)]
-        self.train = [open_input(name, source, recipe.prepare) for name, source in zip(names, train, strict=True)]
-        self.valid = open_input("valid", valid, recipe.prepare, with_ids=bool(phones))
+        self.train = [open_input(name, source, self.preparation) for name, source in zip(names, train, strict=True)]
+        self.valid = open_input("valid", valid, self.preparation, with_ids=bool(phones))
         if len({each.fingerprint for each in self.train}) < len(train):
             raise UserError("--train names one corpus twice. Give it once, and weight it with --sampling.weights.")
         alignments = read_alignments(phones) if phones else None
@@ -44,7 +53,6 @@ class Plan:
                 f"and the audio's like {min(self.valid.ids)}."
             )
         self.alignments = alignments.fingerprint if alignments else None
-        self._uses_teacher, self._inspect = False, cache(_inspect)
 
         self._prepare("prepare", [*self.train, self.valid])
         for name, each in recipe.rounds.items():
@@ -57,6 +65,20 @@ class Plan:
             raise UserError("This recipe does not use --teacher. To start from a model, use the recipe `continue`.")
         self.stages.append(Stage("report", "report", [{"folder": "."}], [REPORT_FILE], {}))
 
+    def _reads_video(self) -> bool:
+        recipe = self.recipe
+        units = [*recipe.scored.values()]
+        units += [each for own in recipe.rounds.values() if not isinstance(own.targets, str) for each in own.targets]
+        models = [each.fit["model"] for each in recipe.rounds.values()]
+        if recipe.finetune:
+            models.append({"init_from": [TEACHER, *recipe.rounds][-1]} | recipe.finetune.model)
+        names = {each.features for each in units} | {model.get("init_from") for model in models}
+        frontends = {model.get("encoder", {}).get("frontend") for model in models if not model.get("init_from")}
+        others = [self._model(name)[1] for name in names if name and name not in (*BUILT_IN, *recipe.rounds)]
+        if recipe.finetune and not recipe.rounds and recipe.finetune.model.get("streams") == "audio":
+            return False
+        return "hog" in names or bool(frontends & {"video", "audio-visual"}) or any(each.intake.sees for each in others)
+
     def _prepare(self, name: str, inputs: list[Input]) -> None:
         calls = [each.preparation for each in inputs if each.preparation]
         options = {key: getattr(self.recipe.prepare, key) for key in ("language", "transcripts", "max_seconds")}
@@ -65,8 +87,10 @@ class Plan:
             outputs, traces = ([f"{call['corpus']}/{end}" for call in calls] for end in ("corpus.json", "*.tar"))
             self.stages.append(Stage(name, "prepare", calls, outputs, settings, traces))
 
-    def _round(self, name: str, targets: list[Units], fit: dict[str, Any]) -> None:
-        folders = self._units(name, targets, [*self.train, self.valid])
+    def _round(self, name: str, targets: list[Units] | str, fit: dict[str, Any]) -> None:
+        labelled = [*self.train, self.valid]
+        folders = self._unit_folders[targets] if isinstance(targets, str) else self._units(name, targets, labelled)
+        self._unit_folders[name] = folders
         labels = {
             f"{split}_labels": [f"{folder}/labels/{each.name}" for each in inputs for folder in folders]
             for split, inputs in (("train", self.train), ("valid", [self.valid]))
@@ -83,7 +107,7 @@ class Plan:
         for folder, units in zip(folders, targets, strict=True):
             call = asdict(units) | {"sampling": asdict(self.recipe.sampling)}
             identity = dict(call)
-            if units.features not in MFCC_NAMES:
+            if units.features not in BUILT_IN:
                 call["features"], config, identity["features"] = self._model(units.features)
                 if units.layer != "best":
                     config.require_layer(units.layer or 0)
@@ -120,9 +144,9 @@ class Plan:
     def _finetune(self, finetuning: Finetuning) -> None:
         train, valid = self.train, self.valid
         if finetuning.train:
-            train = [open_input("transcribed", finetuning.train, self.recipe.prepare)]
+            train = [open_input("transcribed", finetuning.train, self.preparation)]
         if finetuning.valid:
-            valid = open_input("transcribed-valid", finetuning.valid, self.recipe.prepare)
+            valid = open_input("transcribed-valid", finetuning.valid, self.preparation)
         self._prepare("finetune.prepare", [each for each in (*train, valid) if each not in (*self.train, self.valid)])
         for each in (*train, valid):
             if not each.has_transcripts:
@@ -131,17 +155,15 @@ class Plan:
         preset = finetuning.preset
         if preset == "auto":
             hours = sum(each.seconds for each in train) / 3600
-            preset = min(PRESET_HOURS, key=lambda name: abs(math.log(PRESET_HOURS[name] / hours)))
-            preset = f"large-{preset}" if start and self._model(start)[1].width > EncoderConfig.width else preset
+            preset = _nearest_preset(hours, self._model(start)[1] if start else EncoderConfig())
         # Of the run's own settings, only those that cannot change a result carry over.
         shared = self.recipe.shared
         free = {
             "trainer": {key: value for key, value in shared["trainer"].items() if key not in TRAINER_RESULT_SETTINGS}
         }
         free |= {
-            section: {key: shared[section][key]}
-            for section, key in (("data", "workers"), ("model", "compile"))
-            if key in shared[section]
+            section: {key: shared[section][key] for key in keys if key in shared[section]}
+            for section, keys in (("data", ["workers"]), ("model", SPEED_SETTINGS))
         }
         own = {section: getattr(finetuning, section) for section in FIT_SECTIONS}
         fit = merged(read_settings(find_settings(preset, ["finetune"])), free, own, {"model": {"init_from": start}})
@@ -158,7 +180,7 @@ class Plan:
         packs_per_update(parsed["data"]["batch_seconds"], parsed["data"]["pack_seconds"])
         require_seed(parsed["data"]["seed"])
         settings: dict[str, Any] = {
-            "model": {key: value for key, value in parsed["model"].items() if key != "compile"},
+            "model": {key: value for key, value in parsed["model"].items() if key not in SPEED_SETTINGS},
             "data": {key: value for key, value in parsed["data"].items() if key not in ("workers", *MANAGED["data"])},
             "trainer": {key: parsed["trainer"][key] for key in TRAINER_RESULT_SETTINGS},
             "train": [each.fingerprint for each in train],
@@ -168,6 +190,12 @@ class Plan:
             location, encoder, settings["model"]["init_from"] = self._model(start)
             fit = merged(fit, {"model": {"init_from": location}})
         self.encoders[name] = encoder
+        if "objective" in parsed["model"]:
+            ObjectiveConfig(**parsed["model"]["objective"]).head_places(len(data["valid_labels"]), encoder)
+        for key in ("noise", "overlap"):
+            if sounds := parsed["data"][key]["corpus"]:
+                data[key] = {"corpus": sounds if is_url(sounds) else str(Path(sounds).resolve())}
+                settings["data"][key]["corpus"] = Corpus(sounds).fingerprint
         data |= {"train": [each.location for each in train], "valid": valid.location}
         fit = merged(fit, {"data": data, "trainer": {"default_root_dir": folder}})
         self.stages.append(
@@ -186,6 +214,12 @@ class Plan:
             name, self._uses_teacher = self.teacher, True
         location = str(Path(name).resolve()) if Path(name).exists() else name
         return location, *self._inspect(name)
+
+
+def _nearest_preset(hours: float, encoder: EncoderConfig) -> str:
+    presets = LIP_PRESET_HOURS if encoder.has_resnet else PRESET_HOURS
+    nearest = min(presets, key=lambda name: abs(math.log(presets[name] / hours)))
+    return f"large-{nearest}" if encoder.width > EncoderConfig.width and not encoder.has_resnet else nearest
 
 
 def _inspect(model: str) -> tuple[EncoderConfig, str]:

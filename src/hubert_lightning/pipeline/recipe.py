@@ -11,11 +11,11 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.settings import build, find_settings, merged, read_settings
 from hubert_lightning.units.cluster import require_sensible
-from hubert_lightning.units.features import MFCC_NAMES
+from hubert_lightning.units.features import BUILT_IN
 
 TEACHER = "teacher"
 FIT_SECTIONS = ("model", "data", "trainer")
-RESERVED_NAMES = (TEACHER, "corpus", "stages", "finetune", *MFCC_NAMES)
+RESERVED_NAMES = (TEACHER, "corpus", "stages", "finetune", *BUILT_IN)
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Units:
     """The settings of `hubert cluster`."""
 
     features: str = "mfcc"
-    """mfcc, `teacher`, the name of an earlier round, or any model."""
+    """mfcc, hog, `teacher`, the name of an earlier round, or any model."""
     layer: int | Literal["best"] | None = None
     clusters: int = 100
     sample: float | Literal["all"] = 10.0
@@ -34,8 +34,8 @@ class Units:
 
     def __post_init__(self) -> None:
         require_sensible(self.clusters, self.sample, self.iterations, self.seed)
-        if (self.features in MFCC_NAMES) != (self.layer is None):
-            raise UserError(f"Units of {self.features} need {'no' if self.features in MFCC_NAMES else 'a'} `layer`.")
+        if (self.features in BUILT_IN) != (self.layer is None):
+            raise UserError(f"Units of {self.features} need {'no' if self.features in BUILT_IN else 'a'} `layer`.")
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,15 @@ class Preparation:
     language: str | None = None
     transcripts: bool = True
     max_seconds: float = 40.0
+    video: bool | None = None
+    """By default, whether any stage reads it."""
     max_reject_share: float = MAX_REJECT_SHARE
 
 
 @dataclass(frozen=True)
 class Round:
-    targets: list[Units]
+    targets: list[Units] | str
+    """Or the name of an earlier round, to share its units."""
     fit: dict[str, Any]
 
 
@@ -87,24 +90,18 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     _require_known(written, known, path)
     _require_known(overrides, known, "The command line")
     both = merged(written, overrides)
-    size = read_settings(find_settings(both.get("size", "base"), ["models"], path.parent))
     written_rounds, round_overrides = _section(written, "rounds"), _section(overrides, "rounds")
     if unknown := set(round_overrides) - set(written_rounds):
         raise UserError(f"{name} has no round {unknown.pop()}. Its rounds are: {', '.join(written_rounds)}.")
-    rounds = {}
+    rounds: dict[str, Round] = {}
     for key in written_rounds:
         own, changes = _section(written_rounds, key), _section(round_overrides, key)
         for settings in (own, changes):
-            _require_known(settings, ("targets", *FIT_SECTIONS), f"rounds.{key}")
-        targets, changed = own.get("targets", {}), changes.get("targets", {})
-        if not isinstance(changed, dict):  # a list replaces the targets; a setting applies to each
-            targets, changed = changed, {}
-        targets = targets if isinstance(targets, list) else [targets]
-        if not targets or not all(isinstance(each, dict) for each in targets):
-            raise UserError(f"rounds.{key}.targets must be settings such as {{features: mfcc}}, or a list of them.")
-        layers = (size, written, own, overrides, changes)
+            _require_known(settings, ("size", "targets", *FIT_SECTIONS), f"rounds.{key}")
+        size = changes.get("size", own.get("size", both.get("size", "base")))
+        layers = (read_settings(find_settings(size, ["models"], path.parent)), written, own, overrides, changes)
         fit = {section: merged(*(_section(layer, section) for layer in layers)) for section in FIT_SECTIONS}
-        rounds[key] = Round([build(Units, each | changed, f"rounds.{key}.targets") for each in targets], fit)
+        rounds[key] = Round(_targets(key, own.get("targets", {}), changes.get("targets", {}), list(rounds)), fit)
     scored = _section(both, "scored")
     for key in (*rounds, *scored):
         if (
@@ -121,6 +118,21 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
         sampling=build(Sampling, _section(both, "sampling"), "sampling"),
         shared={section: _section(both, section) for section in FIT_SECTIONS},
     )
+
+
+def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[Units] | str:
+    if not isinstance(changed, dict):  # a list replaces the targets; a setting applies to each
+        targets, changed = changed, {}
+    if isinstance(targets, str) and targets in earlier:
+        if changed:
+            raise UserError(f"{key} shares the targets of {targets}. Change rounds.{targets}.targets instead.")
+        return targets
+    targets = targets if isinstance(targets, list) else [targets]
+    if not targets or not all(isinstance(each, dict) for each in targets):
+        raise UserError(
+            f"rounds.{key}.targets must be settings such as {{features: mfcc}}, a list of them, or an earlier round."
+        )
+    return [build(Units, each | changed, f"rounds.{key}.targets") for each in targets]
 
 
 def _finetuning(settings: dict[str, Any]) -> Finetuning:

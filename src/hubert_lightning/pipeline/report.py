@@ -122,7 +122,10 @@ def _utterance(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
         (utterance,) = corpus.read(chosen)
         name, text = utterance.metadata["id"], utterance.metadata.get("text")
         tiers = [Tier.of_phones(validation.alignments, name)] if validation.alignments and len(aligned) else []
-        tiers += [Tier.of_units(key, next(labels.read(chosen)).units) for key, labels in validation.labels.items()]
+        tiers += [
+            Tier.of_units(key, next(labels.read(chosen)).units, labels.frame_rate)
+            for key, labels in validation.labels.items()
+        ]
         yield page.wide_figure(f"{name}: {text}" if text else name, spectrogram(utterance.audio, tiers))
 
 
@@ -132,7 +135,8 @@ def _phone_maps(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
     for name, labels in validation.labels.items():
         with validation.optional(f"The map of {name} is left out."):
             # With no utterance aligned, counting one gives the message that shows both kinds of id.
-            joint, _ = count_pairs(labels.read(aligned if len(aligned) else range(1)), alignments, len(labels.counts))
+            sequences = labels.read(aligned if len(aligned) else range(1))
+            joint, _ = count_pairs(sequences, alignments, len(labels.counts), labels.frame_rate)
             yield page.wide_figure(name, plots.phone_map(joint, alignments.phones))
 
 

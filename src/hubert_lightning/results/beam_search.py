@@ -8,21 +8,26 @@ from torch import Tensor
 
 from hubert_lightning.corpus.sources.text import read_lines
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import FRAME_RATE
 from hubert_lightning.models.vocabulary import BLANK, WORD_END, Vocabulary, spell
 
 UNKNOWN = "<unk>"
 KENLM_MAGIC = b"mmap lm "
 BEAM_THRESHOLD = 50.0
-PAUSE_FRAMES = FRAME_RATE // 2
-SEARCH_BACK_FRAMES = 20 * FRAME_RATE
+PAUSE_SECONDS, SEARCH_BACK_SECONDS = 0.5, 20
 
 
 class BeamSearch:
     """A recording of more than one window is searched in pieces, cut at pauses, so that memory stays bounded."""
 
     def __init__(
-        self, vocabulary: Vocabulary, lm: Path, lexicon: Path | None, beam: int, lm_weight: float, word_score: float
+        self,
+        vocabulary: Vocabulary,
+        rate: int,
+        lm: Path,
+        lexicon: Path | None,
+        beam: int,
+        lm_weight: float,
+        word_score: float,
     ) -> None:
         try:
             from flashlight.lib.text import decoder, dictionary
@@ -62,7 +67,7 @@ class BeamSearch:
         self._decoder = decoder.LexiconDecoder(
             options, self._trie, self._model, self._word_end, BLANK, len(words), [], False
         )
-        self._held = torch.empty(0, size)
+        self._held, self._rate = torch.empty(0, size), rate
 
     def advance(self, scores: Tensor, is_last: bool) -> list[int]:
         """Take the next (frames, symbols) log probabilities. Returns a symbol for each frame that is now settled."""
@@ -78,9 +83,9 @@ class BeamSearch:
 
     def _pause(self, scores: Tensor) -> int:
         """The frame after the recent word end, or long silence, that has the most silence around it."""
-        recent = scores[-SEARCH_BACK_FRAMES:]
+        recent, reach = scores[-SEARCH_BACK_SECONDS * self._rate :], int(PAUSE_SECONDS * self._rate)
         silent = recent[:, [BLANK, self._word_end]].exp().sum(1)
-        around = torch.nn.functional.avg_pool1d(silent[None], 2 * PAUSE_FRAMES + 1, 1, PAUSE_FRAMES)[0]
+        around = torch.nn.functional.avg_pool1d(silent[None], 2 * reach + 1, 1, reach)[0]
         return len(scores) - len(recent) + int((around + (recent.argmax(1) == self._word_end)).argmax()) + 1
 
 

@@ -13,25 +13,25 @@ from hubert_lightning.files import atomic_write
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.progress import Progress
-from hubert_lightning.results.audio_files import read_files
+from hubert_lightning.results.audio_files import existing, read_file
 from hubert_lightning.units.codebook import Codebook
 
 
 def units(
     codebook: Path, files: list[str], collapse: bool = False, device: str = "auto", precision: Precision = "auto"
 ) -> Iterator[dict[str, Any]]:
-    """Print a line per file: its path, a tab and a unit id for every 20 ms.
+    """Print a line per file: its path, a tab and a unit id for every frame: 20 ms, or 40 ms with video.
 
     Args:
         codebook: A codebook from `hubert cluster`. Nothing else is needed.
-        files: Audio files.
+        files: Audio or video files.
         collapse: Write a run of equal units once.
         device: auto, cpu, cuda or cuda:N.
         precision: `auto` is bf16 where the device has instructions for it.
     """
-    waveforms = read_files(files)
-    label = Codebook.load(Path(codebook)).labeller(choose_devices(device)[0], precision)
-    for file, ids in zip(files, label(waveforms), strict=True):
+    paths, book = existing(files), Codebook.load(Path(codebook))
+    label = book.labeller(choose_devices(device)[0], precision)
+    for file, ids in zip(files, label(read_file(path, book.features.intake) for path in paths), strict=True):
         yield {"path": file, "units": (ids.unique_consecutive() if collapse else ids).tolist()}
 
 
@@ -42,7 +42,7 @@ def features(
 
     Args:
         model: A checkpoint, a run folder, or a Hugging Face name or folder.
-        files: Audio files.
+        files: Audio or video files.
         out: The file to write. An array is (frames, width) for one layer, and (layers, frames, width) for several.
         layer: The layers, counted from 1.
         device: auto, cpu, cuda or cuda:N.
@@ -51,15 +51,17 @@ def features(
     if Path(out).exists():
         raise UserError(f"{out} exists already. Delete it, or choose another name.")
     files = list(dict.fromkeys(files))
-    audio = read_files(files)
+    paths = existing(files)
     encoder = load_encoder(model).to(choose_devices(device)[0])
     with (
         atomic_write(Path(out)) as raw,
         zipfile.ZipFile(raw, "w") as archive,
         Progress("features", len(files), "files") as bar,
     ):
-        for file, waveform in zip(files, audio, strict=True):
-            (output,) = encoder.features([waveform], layer, precision)
+        for file, path in zip(files, paths, strict=True):
+            clip = read_file(path, encoder.config.intake)
+            waveforms, videos = None if clip.muted else [clip.audio], None if clip.video is None else [clip.video]
+            (output,) = encoder.features(waveforms, layer, precision, videos)
             with archive.open(f"{file}.npy", "w", force_zip64=True) as member:
                 np.save(member, output.squeeze(0).cpu().contiguous().numpy())
             bar.advance()

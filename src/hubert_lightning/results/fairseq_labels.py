@@ -19,7 +19,7 @@ MAX_NAME_BYTES = 200
 
 
 def export_labels(corpus: str, labels: str, folder: Path, split: str = "train") -> dict[str, Any]:
-    """Write a corpus's audio, manifest, units and transcripts for fairseq. The units are at 50 Hz.
+    """Write a corpus's audio, manifest, units and transcripts for fairseq. The result gives the units' rate.
 
     Args:
         corpus: A prepared corpus.

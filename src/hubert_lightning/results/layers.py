@@ -10,8 +10,9 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import UnitSequence
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import FRAME_RATE, count_frames
+from hubert_lightning.frames import count_frames
 from hubert_lightning.interop.loading import load_encoder
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.filterbank import standardize as standardized
 from hubert_lightning.models.precision import Precision, autocast, for_inference
 from hubert_lightning.models.windows import map_frames
@@ -48,17 +49,18 @@ def sweep(
     """
     where, audio, alignments = choose_devices(device)[0], Corpus(corpus), read_alignments(phones)
     encoder = for_inference(load_encoder(model), where, precision)
+    rate, _, sees = encoder.config.intake
     ids = {number: entry["id"] for number, entry in enumerate(audio.metadata()) if entry["id"] in alignments.spans}
     order = np.random.default_rng(seed).permutation(np.array(list(ids), dtype=int))
-    lengths = count_frames(audio.num_samples[order])
-    chosen = np.sort(order[lengths.cumsum() - lengths < minutes * 60 * FRAME_RATE])
-    if (num_frames := count_frames(audio.num_samples[chosen]).sum()) < clusters:
+    lengths = count_frames(audio.num_samples[order], rate)
+    chosen = np.sort(order[lengths.cumsum() - lengths < minutes * 60 * rate])
+    if (num_frames := count_frames(audio.num_samples[chosen], rate).sum()) < clusters:
         raise UserError(f"{phones} aligns only {num_frames} frames of {corpus}. Check that their ids match.")
 
     layers, outputs = range(1, encoder.config.layers + 1), []
-    waveforms = (torch.from_numpy(utterance.audio) for utterance in audio.read(chosen))
+    clips = (Clip.of(utterance.audio, utterance.video) for utterance in audio.read(chosen, sees))
     with torch.no_grad(), autocast(where, precision), Progress("features", len(chosen), "utterances") as progress:
-        for output in map_frames(lambda pack: encoder.layer_outputs(pack, layers), waveforms, where):
+        for output in map_frames(lambda pack: encoder.layer_outputs(pack, layers), clips, where, rate):
             outputs.append(output.cpu())
             progress.advance()
     rows = []
@@ -69,5 +71,5 @@ def sweep(
         centroids, _ = KMeans(clusters, seed=seed).fit(frames.numpy(), use_gpu=where.type == "cuda")
         units = nearest(frames, torch.from_numpy(centroids)).split([len(x) for x in each])
         sequences = (UnitSequence(ids[number], found.numpy()) for number, found in zip(chosen, units, strict=True))
-        rows.append({"layer": layer, **scores(count_pairs(sequences, alignments, clusters)[0])})
+        rows.append({"layer": layer, **scores(count_pairs(sequences, alignments, clusters, rate)[0], rate)})
     return rows

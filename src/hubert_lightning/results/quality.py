@@ -23,19 +23,25 @@ def evaluate(labels: str, phones: Path) -> dict[str, Any]:
     """
     label_set = LabelSet(labels)
     joint, utterances = count_pairs(
-        label_set.read(range(len(label_set))), read_alignments(phones), len(label_set.counts)
+        label_set.read(range(len(label_set))), read_alignments(phones), len(label_set.counts), label_set.frame_rate
     )
-    return {**scores(joint), "utterances": utterances, "unaligned_utterances": len(label_set) - utterances}
+    return {
+        **scores(joint, label_set.frame_rate),
+        "utterances": utterances,
+        "unaligned_utterances": len(label_set) - utterances,
+    }
 
 
-def count_pairs(sequences: Iterable[UnitSequence], alignments: Alignments, num_units: int) -> tuple[np.ndarray, int]:
-    """(phones, units) counts of 10 ms frames, each unit standing for two, and the number of utterances counted."""
+def count_pairs(
+    sequences: Iterable[UnitSequence], alignments: Alignments, num_units: int, rate: int = FRAME_RATE
+) -> tuple[np.ndarray, int]:
+    """(phones, units) counts of 10 ms frames, for units at `rate`, and the number of utterances counted."""
     joint, utterances, example = np.zeros((len(alignments.phones), num_units), dtype=int), 0, ""
     for sequence in sequences:
         example = sequence.id
         if sequence.id not in alignments.spans:
             continue
-        units = sequence.units.repeat(ALIGNMENT_RATE // FRAME_RATE)
+        units = sequence.units.repeat(ALIGNMENT_RATE // rate)
         aligned, heard = alignments.spans[sequence.id][-1, 1] / ALIGNMENT_RATE, len(units) / ALIGNMENT_RATE
         if aligned > heard + MAX_OVERRUN_SECONDS:
             raise UserError(
@@ -53,11 +59,11 @@ def count_pairs(sequences: Iterable[UnitSequence], alignments: Alignments, num_u
     return joint, utterances
 
 
-def scores(joint: np.ndarray) -> dict[str, float]:
+def scores(joint: np.ndarray, rate: int = FRAME_RATE) -> dict[str, float]:
     phones, units, both = (unit_usage(counts)["entropy_bits"] for counts in (joint.sum(1), joint.sum(0), joint))
     return {
         "pnmi": (phones + units - both) / phones if phones else 0.0,
         "phone_purity": float(joint.max(0).sum() / joint.sum()),
         "cluster_purity": float(joint.max(1).sum() / joint.sum()),
-        "bits_per_second": units * FRAME_RATE,
+        "bits_per_second": units * rate,
     }

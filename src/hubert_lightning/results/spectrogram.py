@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, WINDOW
+from hubert_lightning.frames import SAMPLE_RATE, WINDOW
 from hubert_lightning.results.alignments import ALIGNMENT_RATE, Alignments
 from hubert_lightning.results.plots import WIDE_INCHES, new_figure, shortened, to_svg
 
@@ -23,10 +23,10 @@ class Tier:
     shades: tuple[str, str]
 
     @classmethod
-    def of_units(cls, name: str, units: np.ndarray) -> Self:
+    def of_units(cls, name: str, units: np.ndarray, rate: int) -> Self:
         starts = np.flatnonzero(np.diff(units, prepend=-1)).tolist()
         runs = zip(starts, [*starts[1:], len(units)], strict=True)
-        spans = [(start / FRAME_RATE, end / FRAME_RATE, str(units[start])) for start, end in runs]
+        spans = [(start / rate, end / rate, str(units[start])) for start, end in runs]
         return cls(name, spans, ("#dcebf7", "#b5d4ec"))
 
     @classmethod

@@ -12,9 +12,11 @@ from hubert_lightning.data.batch import Batch
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import require_same_settings
 from hubert_lightning.interop.checkpoint import FORMAT_VERSION, SECTION
+from hubert_lightning.models.clip import Intake
 from hubert_lightning.training.tracking import Tracker
 
 MAX_SKIPS_IN_A_ROW = 10
+SPEED_SETTINGS = ("compile", "recompute")  # they cannot change a result
 
 Sums = dict[str, Tensor]
 
@@ -24,9 +26,9 @@ class Task(LightningModule, ABC):
     network: Any
     """Has an `encoder`. It is built late, because its outputs depend on the data or the checkpoint."""
 
-    def __init__(self, clip_norm: float | None, compile: bool | None) -> None:
+    def __init__(self, clip_norm: float | None, compile: bool | None, recompute: bool = False) -> None:
         super().__init__()
-        self.clip_norm, self.compiles = clip_norm, compile
+        self.clip_norm, self.compiles, self.recomputes = clip_norm, compile, recompute
         self.network = None
         self._update: Sums = {}
         self._since_report: Sums = {}
@@ -58,6 +60,10 @@ class Task(LightningModule, ABC):
         """What a checkpoint must say, beside the encoder's shape, to need no other file."""
 
     @property
+    def intake(self) -> Intake:
+        return self.network.encoder.config.intake
+
+    @property
     def data(self) -> Any:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
@@ -72,9 +78,11 @@ class Task(LightningModule, ABC):
         if fresh and self.network is None:
             torch.manual_seed(self.data.seed)
             self.build()
+            self.data.serve(self.intake)
 
     def on_train_start(self) -> None:
         self._skips = self._skips.to(self.device)
+        self.network.encoder.recomputes = self.recomputes
         if self.device.type == "cuda" if self.compiles is None else self.compiles:
             self.network.encoder.compile_layers()
 
@@ -153,6 +161,8 @@ class Task(LightningModule, ABC):
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resume(checkpoint)
         self.rebuild(checkpoint[SECTION])
+        if self._trainer is not None:
+            self.data.serve(self.intake)
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" not in checkpoint:
@@ -167,7 +177,7 @@ class Task(LightningModule, ABC):
             counters.update(dict.fromkeys(counters, packs))
 
     def _settings(self) -> dict[str, Any]:
-        model = {name: value for name, value in self.hparams.items() if name[0] != "_" and name != "compile"}
+        model = {name: value for name, value in self.hparams.items() if name[0] != "_" and name not in SPEED_SETTINGS}
         trainer = {"max_steps": self.trainer.max_steps, "gradient_clip_val": self.trainer.gradient_clip_val}
         return {"model": model, "data": self.data.settings, "trainer": trainer}
 

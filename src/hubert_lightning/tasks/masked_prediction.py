@@ -5,18 +5,17 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hubert_lightning.corpus.labels import unit_usage
-from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.batch import Batch, Recordings
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.models.config import DROP_RATES, EncoderConfig
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.models.windows import map_frames
 from hubert_lightning.tasks.base import Sums, Task
+from hubert_lightning.tasks.optimizers import Optimizer, make_optimizer
 from hubert_lightning.tasks.schedules import rise_and_fall
 
 log = logging.getLogger(__name__)
@@ -30,11 +29,13 @@ class MaskedPrediction(Task):
         encoder: EncoderConfig = EncoderConfig(),
         objective: ObjectiveConfig = ObjectiveConfig(),
         init_from: str | None = None,
+        optimizer: Optimizer = "adam",
         learning_rate: float = 5e-4,
         warmup_share: float = 0.08,
         weight_decay: float = 0.01,
         clip_norm: float | None = 10.0,
         compile: bool | None = None,
+        recompute: bool = False,
     ) -> None:
         """Predict the units of masked frames. The defaults are HuBERT base's.
 
@@ -43,13 +44,16 @@ class MaskedPrediction(Task):
             objective: The head and the terms of the loss.
             init_from: A model whose encoder to start from. Of `encoder`, only the dropout rates and the gradient
                 scale then apply. Heads and optimiser start afresh.
+            optimizer: AdamW, or Muon for the encoder's matrices and AdamW for the rest.
             learning_rate: The peak rate.
             warmup_share: The share of the updates over which the rate rises.
             weight_decay: AdamW's decay.
             clip_norm: The largest gradient norm.
             compile: Whether to compile the layers for training. By default, only on a GPU.
+            recompute: Keep only each layer's input for the backward pass, which saves memory and takes longer.
         """
-        super().__init__(clip_norm, compile)
+        super().__init__(clip_norm, compile, recompute)
+        self.optimizer_kind = optimizer
         self.encoder_config, self.objective, self.init_from = encoder, objective, init_from
         self.learning_rate, self.warmup_share, self.weight_decay = learning_rate, warmup_share, weight_decay
         self.targets: list[dict[str, Any]] = []
@@ -63,7 +67,7 @@ class MaskedPrediction(Task):
     def build(self) -> None:
         if self.init_from:
             rates = {name: getattr(self.encoder_config, name) for name in (*DROP_RATES, "frontend_grad_scale")}
-            encoder = load_encoder(self.init_from).with_rates(**rates)
+            encoder = load_encoder(self.init_from).with_settings(**rates).train()
             log.info("Starting from the encoder of %s. The heads, optimiser and step are new.", self.init_from)
         else:
             encoder = Encoder(self.encoder_config)
@@ -79,9 +83,8 @@ class MaskedPrediction(Task):
             self._build(Encoder(EncoderConfig(**stored["encoder"])), stored["targets"])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(
-            self.parameters(), betas=(0.9, 0.98), eps=1e-6, weight_decay=self.weight_decay, fused=True
-        )
+        groups = [{"params": self.parameters()}]
+        return make_optimizer(self.optimizer_kind, self.network.encoder, groups, 1e-6, self.weight_decay)
 
     def learning_rate_at(self, step: int) -> float:
         return self.learning_rate * rise_and_fall(step, self.trainer.max_steps, self.warmup_share)
@@ -97,7 +100,7 @@ class MaskedPrediction(Task):
             "penalty": sums["penalty"] / sums["count"],
             "utterances": sums["utterances"],
         }
-        for number in range(len(self.targets)):
+        for number in range(len(self.network.heads)):
             suffix = f"_{number + 1}" if number else ""
             targets, predictions = sums[f"masked_targets_{number}"], sums[f"masked_predictions_{number}"]
             metrics[f"commonest_unit_accuracy{suffix}"] = targets.max() / targets.sum()
@@ -109,18 +112,14 @@ class MaskedPrediction(Task):
                     metrics[f"{kind}_accuracy{suffix}"] = sums[f"{kind}_correct"][number] / sums[f"{kind}_frames"]
         return {name: float(value) for name, value in metrics.items()}
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, str]:
+    def predict_step(self, batch: Recordings, batch_idx: int) -> dict[str, str]:
         """Each utterance's likeliest units of the first label set, with nothing masked."""
         if not self.targets:
             raise UserError(
                 "This model has no prediction head. For its units, use `hubert cluster` and `hubert units`."
             )
-
-        def units(pack: Pack) -> Tensor:
-            return self.network.heads[0](self.network.encoder(pack)[0]).argmax(1)
-
-        predicted = map_frames(units, (audio.cpu() for audio in batch["audio"]), self.device)
-        return {name: " ".join(map(str, ids.tolist())) for name, ids in zip(batch["ids"], predicted, strict=True)}
+        predicted = map_frames(self.network.likeliest_units, batch.clips, self.device, self.data.intake.frame_rate)
+        return {name: " ".join(map(str, ids.tolist())) for name, ids in zip(batch.ids, predicted, strict=True)}
 
     def _build(self, encoder: Encoder, targets: list[dict[str, Any]]) -> None:
         self.targets = targets

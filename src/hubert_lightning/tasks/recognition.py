@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.batch import Batch, Recordings
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.interop.loading import load_encoder
-from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.config import EncoderConfig, Streams
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.recognizer import Recognizer
 from hubert_lightning.models.vocabulary import Vocabulary
 from hubert_lightning.models.windows import map_frames
 from hubert_lightning.tasks.base import Sums, Task
+from hubert_lightning.tasks.optimizers import Optimizer, make_optimizer
 from hubert_lightning.tasks.schedules import three_stages
 
 log = logging.getLogger(__name__)
@@ -45,39 +46,52 @@ class Recognition(Task):
         self,
         init_from: str | None = None,
         encoder: EncoderConfig = EncoderConfig(),
+        streams: Streams | None = None,
+        frontend_grad_scale: float | None = None,
         regularisation: Regularisation = Regularisation(),
         channel_mask_probability: float = 0.5,
         channel_mask_span: int = 64,
         freeze_steps: int = 10_000,
+        optimizer: Optimizer = "adam",
         learning_rate: float = 5e-5,
         head_rate_scale: float = 1.0,
         warmup_share: float = 0.1,
         hold_share: float = 0.4,
+        weight_decay: float = 0.0,
         clip_norm: float | None = None,
         compile: bool | None = None,
+        recompute: bool = False,
     ) -> None:
         """Train a new linear head, and then the transformer too. The defaults are for 10 hours of transcripts.
 
         Args:
-            init_from: The model whose encoder is fine-tuned. Its convolutions stay frozen.
+            init_from: The model whose encoder is fine-tuned.
             encoder: Without `init_from`, the shape of an encoder to train from scratch.
+            streams: What an audio-visual model is trained or tested on. By default, all that it has used so far.
+            frontend_grad_scale: Multiplies the gradient into a pre-trained front end. By default 0, which freezes
+                it, and 1 for one with a ResNet.
             regularisation: Dropout and layer drop.
             channel_mask_probability: The share of channels that would be zeroed if spans never overlapped.
             channel_mask_span: Channels in a zeroed span.
             freeze_steps: Updates in which only the head learns.
+            optimizer: AdamW, or Muon for the encoder's matrices and AdamW for the rest.
             learning_rate: The peak rate.
             head_rate_scale: Multiplies it for the head. In a short run, a head that learns slowly lets the encoder
                 collapse to blanks.
             warmup_share: The share of the updates over which the rate rises.
             hold_share: The share for which it then stays at its peak, before it decays.
+            weight_decay: AdamW's decay.
             clip_norm: The largest gradient norm.
             compile: Whether to compile the layers for training. By default, only on a GPU.
+            recompute: Keep only each layer's input for the backward pass, which saves memory and takes longer.
         """
-        super().__init__(clip_norm, compile)
+        super().__init__(clip_norm, compile, recompute)
+        self.optimizer_kind = optimizer
         self.init_from, self.encoder_config, self.regularisation = init_from, encoder, regularisation
         self.channel_masks, self.freeze_steps = (channel_mask_probability, channel_mask_span), freeze_steps
         self.learning_rate, self.stage_shares = learning_rate, (warmup_share, hold_share)
-        self.head_rate_scale = head_rate_scale
+        self.head_rate_scale, self.weight_decay = head_rate_scale, weight_decay
+        self.streams, self.frontend_grad_scale = streams, frontend_grad_scale
         self._examples: list[list[str]] = []
         self.save_hyperparameters()
         self.hparams.update(encoder=asdict(encoder), regularisation=asdict(regularisation))
@@ -89,10 +103,13 @@ class Recognition(Task):
     def build(self) -> None:
         rates = asdict(self.regularisation)
         if self.init_from:
-            encoder = load_encoder(self.init_from).with_rates(frontend_grad_scale=0, **rates)
+            start = load_encoder(self.init_from)
+            scale = int(start.config.has_resnet) if self.frontend_grad_scale is None else self.frontend_grad_scale
+            streams = start.config.narrowed_to(self.streams)
+            encoder = start.with_settings(frontend_grad_scale=scale, streams=streams, **rates).train()
             log.info("Starting from the encoder of %s. The head, optimiser and step are new.", self.init_from)
         else:
-            encoder = Encoder(replace(self.encoder_config, **rates))
+            encoder = self._new_encoder(replace(self.encoder_config, **rates))
         self.network = Recognizer(encoder, self.data.vocabulary)
 
     def rebuild(self, stored: dict[str, Any]) -> None:
@@ -100,14 +117,17 @@ class Recognition(Task):
         if self._trainer is not None:
             self.data.vocabulary = vocabulary
         if self.network is None:
-            self.network = Recognizer(Encoder(EncoderConfig(**stored["encoder"])), vocabulary)
+            self.network = Recognizer(self._new_encoder(EncoderConfig(**stored["encoder"])), vocabulary)
+
+    def _new_encoder(self, config: EncoderConfig) -> Encoder:
+        return Encoder(replace(config, streams=config.narrowed_to(self.streams))).train()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = [
             {"params": [parameter for parameter in self.network.encoder.parameters() if parameter.requires_grad]},
             {"params": self.network.head.parameters(), "rate_scale": self.head_rate_scale},
         ]
-        return torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-8, fused=True)
+        return make_optimizer(self.optimizer_kind, self.network.encoder, groups, 1e-8, self.weight_decay)
 
     def learning_rate_at(self, step: int) -> float:
         return self.learning_rate * three_stages(step, self.trainer.max_steps, *self.stage_shares)
@@ -144,12 +164,11 @@ class Recognition(Task):
         if tracker := self.tracker:
             tracker.log_table("valid/transcripts", ["id", "reference", "hypothesis"], examples, self.global_step)
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, str]:
-        paths = map_frames(
-            lambda pack: self.network(pack).argmax(1), (audio.cpu() for audio in batch["audio"]), self.device
-        )
+    def predict_step(self, batch: Recordings, batch_idx: int) -> dict[str, str]:
+        rate = self.data.intake.frame_rate
+        paths = map_frames(lambda pack: self.network(pack).argmax(1), batch.clips, self.device, rate)
         return {
-            name: self.network.vocabulary.decode(path.tolist()) for name, path in zip(batch["ids"], paths, strict=True)
+            name: self.network.vocabulary.decode(path.tolist()) for name, path in zip(batch.ids, paths, strict=True)
         }
 
     def _hidden_channels(self, batch: Batch) -> Tensor:

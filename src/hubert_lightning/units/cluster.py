@@ -13,7 +13,6 @@ from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.files import require_same_settings
-from hubert_lightning.frames import FRAME_RATE
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.units.codebook import Codebook, nearest, read_header
 from hubert_lightning.units.features import open_features
@@ -42,7 +41,7 @@ def cluster(
     Args:
         corpus: A prepared corpus, or several.
         codebook: The file to write.
-        features: mfcc, or a model. mfcc-static, mfcc-delta and mfcc-delta-delta are parts of three joined frames.
+        features: mfcc, hog, or a model. mfcc-static, mfcc-delta and mfcc-delta-delta are parts of three joined frames.
         layer: The model's layer, counted from 1.
         clusters: The number of units.
         sample: Hours of audio to fit on, drawn from the whole corpus, or `all`. A little is always held out.
@@ -72,11 +71,12 @@ def cluster(
         require_same_settings(codebook, header["settings"], settings)
         return header["fit"]
 
-    draws = draw(corpora, sampling, None if sample == "all" else max(1, round(sample * 3600 * FRAME_RATE)), seed)
+    rate = source.intake.frame_rate
+    draws = draw(corpora, sampling, None if sample == "all" else max(1, round(sample * 3600 * rate)), seed, rate)
     if (available := sum(int(each.fitted.sum()) for each in draws)) < clusters:
         raise UserError(f"{available} frames are too few for {clusters} clusters. Give more audio, or fewer clusters.")
     threads = default_threads(devices) if workers is None else workers
-    fitted, held_out = gather(draws, source.extractor(devices[0], precision), source.width, threads)
+    fitted, held_out = gather(draws, source, source.extractor(devices[0], precision), threads)
     found, fitted_on = quantizer.fit(fitted.numpy(), use_gpu=devices[0].type == "cuda")
     centroids = torch.from_numpy(found)
     fit = {"device": fitted_on, "clusters": clusters, "frames": len(fitted), **held_out_quality(held_out, centroids)}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write, fingerprint, require_format
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.units.features import Extractor, Features, restore_features
 
@@ -83,11 +84,11 @@ class Codebook:
             )
 
     def labeller(self, device: torch.device, precision: Precision) -> Extractor:
-        """A function from waveforms to their unit ids. The features never leave the device."""
+        """A function from clips to their unit ids. The features never leave the device."""
         extract, centroids = self.features.extractor(device, precision), self.centroids.to(device)
 
-        def label(waveforms: Iterable[Tensor]) -> Iterator[Tensor]:
-            for frames in extract(waveforms):
+        def label(clips: Iterable[Clip]) -> Iterator[Tensor]:
+            for frames in extract(clips):
                 require_finite(frames)
                 yield nearest(frames, centroids).cpu()
 

@@ -12,7 +12,7 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet, UnitSequence, unit_usage
 from hubert_lightning.corpus.writer import Part, Sample, ShardWriter
 from hubert_lightning.devices import choose_devices
-from hubert_lightning.frames import FRAME_RATE
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.progress import Progress
 from hubert_lightning.units.codebook import Codebook
@@ -41,6 +41,8 @@ def label(
         part: Write only this share of the shards, and leave the labels unfinished.
     """
     devices, audio, units = choose_devices(device), Corpus(corpus), Codebook.load(Path(codebook))
+    if units.features.intake.sees:
+        audio.require_video()
     settings = {"corpus": audio.fingerprint, "codebook": units.header["fingerprint"], "precision": precision}
     writer = ShardWriter(Path(labels), LabelSet.kind, settings)
     if shards := writer.missing(len(audio.shards), part):
@@ -50,7 +52,8 @@ def label(
         return None
     if not writer.sealed:
         counts = sum(map(np.array, writer.notes(len(audio.shards))), np.zeros(len(units.centroids), dtype=int))
-        summary = {"utterances": len(audio), "frame_rate": FRAME_RATE, **unit_usage(counts), "counts": counts.tolist()}
+        rate = units.features.intake.frame_rate
+        summary = {"utterances": len(audio), "frame_rate": rate, **unit_usage(counts), "counts": counts.tolist()}
         writer.seal(len(audio.shards), summary)
     return LabelSet(labels)
 
@@ -89,12 +92,13 @@ class _Job:
         ids: list[str] = []
         totals = np.zeros(len(counts), dtype=int)
 
-        def waveforms() -> Iterator[torch.Tensor]:
-            for utterance in read_ahead(self.corpus, self.corpus.utterances_of(shard), self.threads):
+        def clips() -> Iterator[Clip]:
+            video = self.codebook.features.intake.sees
+            for utterance in read_ahead(self.corpus, self.corpus.utterances_of(shard), video, self.threads):
                 ids.append(utterance.metadata["id"])
-                yield torch.from_numpy(utterance.audio)
+                yield Clip.of(utterance.audio, utterance.video)
 
-        for position, units in enumerate(labeller(waveforms())):
+        for position, units in enumerate(labeller(clips())):
             totals += np.bincount(units.numpy(), minlength=len(totals))
             with self._progress_lock:
                 self.progress.advance()

@@ -1,4 +1,4 @@
-"""Feeding a device with decoded audio."""
+"""Feeding a device with decoded utterances."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -14,15 +14,15 @@ UTTERANCES_PER_JOB = 16
 MAX_THREADS = 8
 
 
-def read_ahead(corpus: Corpus, numbers: range | np.ndarray, threads: int) -> Iterator[Utterance]:
+def read_ahead(corpus: Corpus, numbers: range | np.ndarray, video: bool, threads: int) -> Iterator[Utterance]:
     """Like `corpus.read`, decoding in threads. The decoder releases the GIL, and a fork could hang after FAISS."""
     if threads == 0:
-        yield from corpus.read(numbers)
+        yield from corpus.read(numbers, video)
         return
     pending: deque[Future[list[Utterance]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for first in range(0, len(numbers), UTTERANCES_PER_JOB):
-            pending.append(pool.submit(list, corpus.read(numbers[first : first + UTTERANCES_PER_JOB])))
+            pending.append(pool.submit(list, corpus.read(numbers[first : first + UTTERANCES_PER_JOB], video)))
             if len(pending) > threads:
                 yield from pending.popleft().result()
         while pending:

@@ -12,9 +12,10 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling, mix
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.progress import Progress
 from hubert_lightning.units.codebook import require_finite
-from hubert_lightning.units.features import Extractor
+from hubert_lightning.units.features import Extractor, Features
 from hubert_lightning.units.reading import read_ahead
 
 HELD_OUT_SHARE = 0.05
@@ -33,10 +34,10 @@ class Draw:
     """Frames held out, from the end."""
 
 
-def draw(corpora: Sequence[Corpus], sampling: Sampling, num_frames: int | None, seed: int) -> list[Draw]:
+def draw(corpora: Sequence[Corpus], sampling: Sampling, num_frames: int | None, seed: int, rate: int) -> list[Draw]:
     """Random utterances with `num_frames` to fit on, or with all that are not held out. None is drawn twice."""
     groups = mix(corpora, sampling)
-    lengths = [count_frames(corpora[group.corpus].num_samples[group.numbers]) for group in groups]
+    lengths = [count_frames(corpora[group.corpus].num_samples[group.numbers], rate) for group in groups]
     # The largest sample that keeps the groups' proportions.
     available = round(min(frames.sum() / group.share for group, frames in zip(groups, lengths, strict=True)))
     spare = min(MAX_HELD_OUT_FRAMES, HELD_OUT_SHARE * min(available, num_frames or available))
@@ -57,9 +58,9 @@ def _take(frames: np.ndarray, total: int) -> np.ndarray:
     return np.clip(total - (frames.cumsum() - frames), 0, frames)
 
 
-def gather(draws: Sequence[Draw], extract: Extractor, width: int, threads: int) -> tuple[Tensor, Tensor]:
+def gather(draws: Sequence[Draw], features: Features, extract: Extractor, threads: int) -> tuple[Tensor, Tensor]:
     """The frames to fit on, and the held-out ones."""
-    total = sum(int(each.fitted.sum()) for each in draws)
+    total, width = sum(int(each.fitted.sum()) for each in draws), features.width
     needed, memory = 4 * total * width, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > 0.8 * memory:
         raise UserError(
@@ -68,8 +69,9 @@ def gather(draws: Sequence[Draw], extract: Extractor, width: int, threads: int) 
     fitted, held_out, filled = torch.empty(total, width), [], 0
     with Progress("features", sum(len(each.numbers) for each in draws), "utterances") as progress:
         for each in draws:
-            audio = (torch.from_numpy(utterance.audio) for utterance in read_ahead(each.corpus, each.numbers, threads))
-            for frames, head, tail in zip(extract(audio), each.fitted, each.held_out, strict=True):
+            utterances = read_ahead(each.corpus, each.numbers, features.intake.sees, threads)
+            clips = (Clip.of(utterance.audio, utterance.video) for utterance in utterances)
+            for frames, head, tail in zip(extract(clips), each.fitted, each.held_out, strict=True):
                 require_finite(frames)
                 fitted[filled : filled + head] = frames[:head]
                 filled += head

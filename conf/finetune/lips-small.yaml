@@ -1,0 +1,12 @@
+# The `visual-small` and `av-small` models on a CPU.
+task: ctc
+model:
+  optimizer: muon
+  learning_rate: 3.0e-3
+  weight_decay: 0.1
+  freeze_steps: 0
+  channel_mask_probability: 0
+  regularisation: {ffn_dropout: 0, layer_drop: 0}
+  clip_norm: 50
+data: {batch_seconds: 24, pack_seconds: 24, mask_probability: 0.1, mask_span: 2}
+trainer: {devices: 1, max_steps: 1000, val_check_interval: 250, checkpoints: {every_minutes: 2}}
