@@ -9,7 +9,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY conf conf
 COPY src src
 COPY data_pipelines data_pipelines
-RUN pip install --no-cache-dir -c constraints.txt '.[beam,dashboard]'
+RUN pip install --no-cache-dir -c constraints.txt '.[beam,dashboard,faces]'
 
 WORKDIR /work
 ENTRYPOINT ["hubert"]

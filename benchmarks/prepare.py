@@ -1,8 +1,10 @@
-"""Speed and memory of `prepare`. Every figure comes from a fresh process.
+"""Speed and memory of `prepare`. Every figure for audio comes from a fresh process.
 
     python benchmarks/prepare.py SPEECH flac|mp3|long|manifest|memory
+    python benchmarks/prepare.py VIDEOS crops|faces
 
 SPEECH is a folder of 16 kHz mono FLAC, such as LibriSpeech's dev-clean. Larger inputs are made from it with links.
+VIDEOS is a folder of .mp4 or .mpg clips with sound: ready mouth crops, or talking faces.
 """
 
 import io
@@ -20,6 +22,8 @@ import numpy as np
 import soundfile
 import soxr
 
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.pictures import open_container
 from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.corpus.workers import usable_cores
 
@@ -104,8 +108,52 @@ def memory(files: list[Path], scratch: Path) -> None:
         print(f"{result['hours']:.0f} h: peak {result['megabytes']:.1f} MB")
 
 
+def frames_per_second(count_frames: Callable[[], int]) -> float:
+    """Per second of this process's CPU time, in the best of three runs."""
+    rates = []
+    for _ in range(3):
+        started = time.process_time()
+        rates.append(count_frames() / (time.process_time() - started))
+    return max(rates)
+
+
+def prepare_videos(name: str, files: list[Path], scratch: Path) -> Corpus:
+    for number, file in enumerate(files):
+        (scratch / f"{number}{file.suffix}").symlink_to(file)
+    started = time.process_time()
+    corpus = prepare(scratch, scratch / "corpus", workers=1, video=True)
+    assert corpus is not None
+    speed = corpus.header["seconds"] / (time.process_time() - started)
+    print(f"{len(corpus)} clips of {name}: {speed:.1f}x real time, or {25 * speed:.0f} frames, per second of CPU time")
+    return corpus
+
+
+def crops(files: list[Path], scratch: Path) -> None:
+    corpus = prepare_videos("ready crops", files[:300], scratch)
+    numbers = range(len(corpus))
+
+    def read() -> int:
+        return sum(len(utterance.video) for utterance in corpus.read(numbers, video=True))
+
+    def decode_sources() -> int:
+        count = 0
+        for file in files[:50]:
+            with open_container(file) as container:
+                container.streams.video[0].thread_count = 1
+                count += sum(1 for _ in container.decode(video=0))
+        return count
+
+    size = sum(len(each[name]) for each in corpus.samples(numbers) for name in each if name.endswith("jpg")) / read()
+    print(f"stored: {size:.0f} bytes a frame; read with tar and audio: {frames_per_second(read):.0f} frames/s")
+    print(f"decoding the sources' pictures alone with PyAV: {frames_per_second(decode_sources):.0f} frames/s")
+
+
+def faces(files: list[Path], scratch: Path) -> None:
+    prepare_videos("faces", files[:30], scratch)
+
+
 CASES: dict[str, Callable[[list[Path], Path], None]] = {
-    case.__name__: case for case in (flac, mp3, long, manifest, memory)
+    case.__name__: case for case in (flac, mp3, long, manifest, memory, crops, faces)
 }
 
 if __name__ == "__main__":
@@ -115,5 +163,6 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     else:
         for name in sys.argv[2:]:
+            pattern = "*.mp[4g]" if name in ("crops", "faces") else "*.flac"
             with tempfile.TemporaryDirectory() as folder:
-                CASES[name](sorted(Path(sys.argv[1]).resolve().rglob("*.flac")), Path(folder))
+                CASES[name](sorted(Path(sys.argv[1]).resolve().rglob(pattern)), Path(folder))

@@ -3,8 +3,8 @@
 import io
 import math
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -78,8 +78,7 @@ def open_pictures(source: Path | bytes, start: float = 0.0) -> Iterator["Picture
     """Ready to sample from `start` seconds on. Faults are raised as BadVideo."""
     # Some formats seek to a later picture than the one asked for, or to one that needs those before it.
     for target in (*(start - margin for margin in SEEK_MARGINS_SECONDS if start > margin), None):
-        with open_container(source) as container:
-            pictures = Pictures(container)
+        with open_container(source) as container, closing(Pictures(container)) as pictures:
             if pictures.begin(target, start):
                 yield pictures
                 return
@@ -101,6 +100,11 @@ class Pictures:
         self._tick, self._period = float(stream.time_base or 0), 1 / float(stream.guessed_rate or VIDEO_RATE)
         clock = container.streams.audio[0] if container.streams.audio else stream
         self._origin = float((clock.start_time or 0) * (clock.time_base or 0))
+        self._rest = self._decode()
+
+    def close(self) -> None:
+        """The generator refers back to this object, which would keep the decoder's memory until a collection."""
+        self._rest.close()
 
     def begin(self, target: float | None, start: float) -> bool:
         """Seek to `target`, unless it is None. Returns whether that leads to the picture on screen at `start`."""
@@ -109,7 +113,6 @@ class Pictures:
         try:
             if target is not None:
                 self._container.seek(int((self._origin + target) / self._tick), stream=self._stream)
-            self._rest = self._decode()
             first = next(self._rest, None)
         except (av.FFmpegError, BadVideo):
             return False
@@ -151,7 +154,7 @@ class Pictures:
         pixels = frame.to_ndarray()
         return (pixels.swapaxes(0, 1) if self._transposed else pixels)[:: self._steps[0], :: self._steps[1]]
 
-    def _decode(self) -> Iterator[Shown]:
+    def _decode(self) -> Generator[Shown, None, None]:
         """A fault spoils the pictures that are predicted from it, so it lasts until the next key frame."""
         import av
 

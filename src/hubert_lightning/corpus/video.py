@@ -75,6 +75,7 @@ def _mouths(pictures: Pictures, samples: Iterator[Shown]) -> Iterator[np.ndarray
             total, damaged = total + 1, damaged + shown.damaged
             yield pictures.pixels(shown, size, format)
 
+    crops: Iterator[tuple[np.ndarray, bool]]
     if pictures.is_ready_crop:
         crops = ((crop, True) for crop in pixels((MOUTH_SIZE, MOUTH_SIZE), "gray"))
     else:
@@ -82,7 +83,7 @@ def _mouths(pictures: Pictures, samples: Iterator[Shown]) -> Iterator[np.ndarray
 
         scale = min(1, LONGEST_SIDE / max(pictures.size))
         width, height = (max(1, round(side * scale)) for side in pictures.size)
-        crops = crop_faces(pixels((width, height), "rgba"))
+        crops = crop_faces(pixels((width, height), "rgb24"))
     for crop, has_face in crops:
         faceless += not has_face
         blank += bool(np.ptp(crop[::4, ::4]) < BLANK_RANGE)

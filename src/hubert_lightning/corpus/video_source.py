@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hubert_lightning.corpus.catalog import Catalog
+from hubert_lightning.corpus.face_models import load_models
 from hubert_lightning.corpus.pictures import BadVideo, is_ready_crop, moving_stream, open_container
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import require_same_settings
@@ -49,6 +50,8 @@ def keeps_video(catalog: Catalog, wanted: bool | None, corpus: Path, stored: dic
             f"No video was found in {catalog.source}: {catalog.root / (first.video or first.path)} is missing or has "
             "no moving pictures. Give video files, or a manifest with a `video` column; or prepare it without video."
         )
+    if wanted and found == "faces":
+        load_models()  # fetched once, and found wanting before anything is written
     if not wanted and found == "faces":
         log.info("%s has moving pictures, but only its audio is kept. Add --video to keep the mouth.", catalog.source)
     return wanted or found == "crops"
