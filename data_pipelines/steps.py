@@ -9,6 +9,7 @@ import tarfile
 import time
 import urllib.error
 import urllib.request
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from pathlib import Path
@@ -32,14 +33,25 @@ MEGABYTE = 1 << 20
 def fetch_archive(url: str, md5: str, root: Path) -> None:
     """Download into `root/downloads` and unpack into `root/audio`. Once that is done the archive may be deleted."""
     archive = root / "downloads" / url.rpartition("/")[2]
-    unpacked = root / "audio" / f".{archive.name}.unpacked"
-    if unpacked.exists():
+    if is_unpacked(archive.name, root):
         return
     download(url, archive, md5)
     log.info("Unpacking %s", archive)
-    with tarfile.open(archive) as tar:
-        tar.extractall(root / "audio", filter="data")
-    write_text(unpacked, md5)
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as files:
+            files.extractall(root / "audio")
+    else:
+        with tarfile.open(archive) as tar:
+            tar.extractall(root / "audio", filter="data")
+    write_text(_mark(archive.name, root), md5)
+
+
+def is_unpacked(archive: str, root: Path) -> bool:
+    return _mark(archive, root).exists()
+
+
+def _mark(archive: str, root: Path) -> Path:
+    return root / "audio" / f".{archive}.unpacked"
 
 
 def download(url: str, path: Path, md5: str) -> None:
@@ -102,15 +114,18 @@ def transcribed_folders(root: Path, folders: Iterable[str]) -> Iterator[Record]:
             yield record._replace(path=f"../audio/{folder}/{record.path}", language="en")
 
 
-def prepare_set(root: Path, name: str, records: Iterable[Record], workers: int | None, manifest_only: bool) -> None:
+def prepare_set(
+    root: Path, name: str, records: Iterable[Record], workers: int | None, manifest_only: bool, video: bool = False
+) -> None:
     """Write `root/manifests/NAME.jsonl` and prepare it as `root/NAME`. Prints the path to give to `hubert run`."""
     manifest = root / "manifests" / f"{name}.jsonl"
     with atomic_write(manifest) as file:
         for record in records:
             row = {field: getattr(record, field) for field in ("path", "text", "speaker", "language", "start", "end")}
+            row["id"] = record.id if record.id_is_given else None
             file.write(json.dumps({field: value for field, value in row.items() if value is not None}).encode() + b"\n")
     if not manifest_only:
-        prepare(manifest, root / name, workers)
+        prepare(manifest, root / name, workers, video=video)
     print(manifest if manifest_only else root / name)
 
 

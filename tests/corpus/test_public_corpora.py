@@ -3,16 +3,21 @@
 import hashlib
 import importlib
 import io
+import itertools
 import json
 import subprocess
 import sys
 import tarfile
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 from corpus_helpers import by_id, chirp, write_audio
+from hypothesis import given
+from hypothesis import strategies as st
+from video_helpers import numbers_in, videos, write_numbered
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.errors import UserError
@@ -24,6 +29,11 @@ class Handler(BaseHTTPRequestHandler):
     """Drops each file's first connection halfway."""
 
     def do_GET(self):
+        if self.path.startswith("/api/"):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(self.server.files[self.path[1:]])
+            return
         data, start = self.server.files[self.path[1:]], int(self.headers["Range"][6:-1])
         dropped = any(path == self.path for path, _ in self.server.requests)
         self.server.requests.append((self.path, start))
@@ -118,3 +128,71 @@ def test_common_voice_from_the_command_line(tmp_path):
     assert corpus.header["languages"] == ["cy", "de"]
     expected = {"id": "common_voice_de_1", "text": '"Ja, gut.', "speaker": "abc", "language": "de"}
     assert by_id(corpus)["common_voice_de_1"].metadata == expected
+
+
+def test_grid(server, tmp_path, monkeypatch):
+    pipeline, listed = importlib.import_module("grid"), []
+    clip = write_numbered(tmp_path / "clip.mpg", 10, codecs=("mpeg1video", "mp2"))
+    for speaker, names in {"s1": ["bbaf2n"], "s3": [f"lwbs{digit}a" for digit in "z123456789"] + ["._x"]}.items():
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for name in names:
+                archive.write(clip, f"{speaker}/{name}.mpg")
+        server.files[f"records/3625687/files/{speaker}.zip"] = buffer.getvalue()
+        listed.append({"key": f"{speaker}.zip", "checksum": f"md5:{hashlib.md5(buffer.getvalue()).hexdigest()}"})
+    server.files["api/records/3625687"] = json.dumps({"files": listed}).encode()
+    monkeypatch.setattr(pipeline, "VALID_ONE_IN", 3)
+    root = tmp_path / "root"
+    for _ in range(2):
+        pipeline.grid(root, speakers="s1,s3", mirror=server.url, workers=1)
+        server.files.clear()
+    train, valid, test = (by_id(Corpus(root / name)) for name in ("train", "valid", "test"))
+    assert len(train) + len(valid) == len(train | valid) == 10
+    assert (train | valid)["s3_lwbsza"].metadata["text"] == "lay white by s zero again"
+    expected = {"id": "s1_bbaf2n", "text": "bin blue at f two now", "speaker": "s1", "language": "en"}
+    assert [each.metadata for each in test.values()] == [expected] and Corpus(root / "test").has_video
+    with pytest.raises(UserError, match="no video of 's21'"):
+        pipeline.grid(root, speakers="s21", mirror=server.url)
+
+
+def test_lrs3(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(PIPELINES)
+    pipeline = importlib.import_module("lrs3")
+    monkeypatch.setattr(pipeline, "MAX_SECONDS", 1.5)
+    held_out = next(talk for talk in map(str, range(999)) if pipeline.zlib.crc32(talk.encode()) % 25 == 0)
+    clip = write_numbered(tmp_path / "clip.mp4", 60)
+    table = "\nWORD START END ASDSCORE\nIT'S 0.1 0.4 9.1\n{LG} 0.4 0.8 3.0\nLATE 1.4 2.1 8.2\n"
+    for folder in "pretrain/ted", "trainval/ted", "test/tedx", f"pretrain/{held_out}", f"trainval/{held_out}":
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "00001.mp4").symlink_to(clip)
+        (tmp_path / folder / "00001.txt").write_text("Text:  IT'S {LG} LATE\nConf:  4\n" + table * ("pre" in folder))
+    pipeline.lrs3(tmp_path, tmp_path / "root", workers=1)
+    texts = {
+        name: {each["id"]: each["text"] for each in Corpus(tmp_path / "root" / name).metadata()}
+        for name in pipeline.SETS
+    }
+    assert texts["train-30"] == {"trainval/ted/00001": "IT'S LATE"}
+    pieces = {"pretrain/ted/00001@0.00": "IT'S", "pretrain/ted/00001@1.20": "LATE"}
+    assert texts["train-433"] == texts["train-30"] | pieces
+    assert [*texts["valid"], *texts["test"]] == [f"trainval/{held_out}/00001", "test/tedx/00001"]
+    frames = videos(Corpus(tmp_path / "root/train-433"))["pretrain/ted/00001@1.20"]
+    assert numbers_in(frames).tolist() == list(range(30, 57))
+    with pytest.raises(UserError, match="has no pretrain"):
+        pipeline.lrs3(tmp_path / "root", tmp_path / "other")
+
+
+def test_lrs3_pieces_are_short_and_hold_every_word_once(monkeypatch):
+    monkeypatch.syspath_prepend(PIPELINES)
+    pipeline = importlib.import_module("lrs3")
+
+    @given(st.lists(st.tuples(st.integers(0, 900), st.integers(1, 200)), min_size=1, max_size=60))
+    def check(spans):
+        words, now = [], 0
+        for number, (pause, length) in enumerate(spans):
+            words.append(pipeline.Word(number, (now + pause) / 100, (now := now + pause + length) / 100))
+        pieces = list(pipeline.cut_between_words(words))
+        assert [number for piece, _, _ in pieces for number in piece] == list(range(len(words)))
+        for piece, start, end in pieces:
+            assert start <= words[piece[0]].start < words[piece[-1]].end <= end <= start + 15.001
+        assert all(one[2] <= other[1] for one, other in itertools.pairwise(pieces))
+
+    check()
