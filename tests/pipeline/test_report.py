@@ -165,7 +165,7 @@ def test_the_map_is_a_staircase_of_the_phones_and_units_in_use():
 
 
 def test_a_run_of_one_unit_is_one_box():
-    assert Tier.of_units("", np.array([0, 0, 7, 0])).spans == [(0, 0.04, "0"), (0.04, 0.06, "7"), (0.06, 0.08, "0")]
+    assert Tier.of_units("", np.array([0, 0, 7, 0]), 50).spans == [(0, 0.04, "0"), (0.04, 0.06, "7"), (0.06, 0.08, "0")]
 
 
 def test_replayed_steps_count_once(tmp_path):

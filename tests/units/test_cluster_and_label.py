@@ -54,13 +54,13 @@ def test_every_frame_asked_for_is_used_and_only_those_are_computed(noise, tmp_pa
 
 @given(st.one_of(st.none(), st.integers(1, 100_000)), st.integers(0, 100))
 def test_no_frame_is_both_fitted_and_held_out(noise, wanted, seed):
-    (drawn,) = draw([Corpus(noise)], Sampling(), wanted, seed)
+    (drawn,) = draw([Corpus(noise)], Sampling(), wanted, seed, 50)
     assert (drawn.fitted + drawn.held_out <= 499).all() and drawn.held_out.sum() > 0
     assert drawn.fitted.sum() == pytest.approx(min(wanted or 10**9, 150 * 499 - drawn.held_out.sum()), abs=1)
 
 
 def test_one_codebook_draws_on_several_corpora_by_weight(noise, tones, tmp_path):
-    draws = draw([Corpus(noise), Corpus(tones["train"])], Sampling(weights=[1, 3]), 1000, 0)
+    draws = draw([Corpus(noise), Corpus(tones["train"])], Sampling(weights=[1, 3]), 1000, 0, 50)
     assert [each.fitted.sum() for each in draws] == [250, 750]
     fit = hubert(
         "cluster", noise, tones["train"], tmp_path / "both", "--sample=0.01", "--sampling.weights", "[1, 1]", "--json"

@@ -16,7 +16,7 @@ COMMANDS = {
     "status": ("pipeline.status:status", 1, "Show how far a run has come."),
     "cancel": ("pipeline.submit:cancel", 1, "Cancel a run's SLURM jobs."),
     "prepare": ("corpus.prepare:prepare", 2, "Turn audio files into a corpus of shards."),
-    "cluster": ("units.cluster:cluster", 2, "Fit a codebook to a corpus's features."),
+    "cluster": ("units.cluster:cluster", 2, "Fit k-means or a Kohonen net to a corpus's features."),
     "label": ("units.label:label", 3, "Give every frame of a corpus its unit."),
     "evaluate": ("results.quality:evaluate", 1, "Score labels against phone times."),
     "sweep": ("results.layers:sweep", 2, "Score every layer of a model against phone times."),

@@ -10,6 +10,7 @@ from torch import Tensor
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import RUN_FILE, read_json, require_format
 from hubert_lightning.interop.source import CtcHead, Source
+from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.vocabulary import Vocabulary
 
@@ -17,6 +18,7 @@ SECTION = "hubert"
 FORMAT_VERSION = 1
 MODEL_FILE = "model.ckpt"
 ENCODER_PREFIX = "network.encoder."
+AUTOENCODER = "autoencoder"  # the task
 
 
 def find_checkpoint(path: Path) -> Path | None:
@@ -50,7 +52,17 @@ class OurModel(Source):
 
     @property
     def config(self) -> EncoderConfig:
+        if self.description.get("task") == AUTOENCODER:
+            raise UserError(
+                f"{self.place} is a bottleneck autoencoder, and this needs a HuBERT model. "
+                "For an autoencoder's units, give it to `hubert cluster --features`."
+            )
         return EncoderConfig(**self.description["encoder"])
+
+    def bottleneck(self) -> Bottleneck | None:
+        if self.description.get("task") != AUTOENCODER:
+            return None
+        return Bottleneck.from_weights(AutoencoderConfig(**self.description["encoder"]), self.encoder_weights())
 
     def encoder_weights(self) -> dict[str, Tensor]:
         return {

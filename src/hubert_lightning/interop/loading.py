@@ -10,6 +10,7 @@ from hubert_lightning.interop.pickles import read_torch_file
 from hubert_lightning.interop.source import Source
 from hubert_lightning.interop.state_dicts import Hints
 from hubert_lightning.interop.torchaudio_files import TorchaudioModel, is_torchaudio
+from hubert_lightning.models.autoencoder import Bottleneck
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.recognizer import Recognizer
 
@@ -18,6 +19,12 @@ FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 
 def load_encoder(model: str) -> Encoder:
     return open_model(model).encoder()
+
+
+def load_network(model: str) -> Encoder | Bottleneck:
+    """What makes a model's features: its encoder, or an autoencoder's layers up to the bottleneck."""
+    source = open_model(model)
+    return (source.bottleneck() if isinstance(source, OurModel) else None) or source.encoder()
 
 
 def load_recognizer(model: str) -> Recognizer:

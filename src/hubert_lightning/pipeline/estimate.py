@@ -7,11 +7,13 @@ import torch
 
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.frames import FRAME_RATE, MOUTH_SIZE, SAMPLE_RATE, count_frames
+from hubert_lightning.models.autoencoder import Autoencoder, AutoencoderConfig
 from hubert_lightning.models.clip import Clip
-from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.flops import training_flops
+from hubert_lightning.models.gammatone import SHORT_RATE
 from hubert_lightning.models.pack import Pack
+from hubert_lightning.pipeline.named_models import Shape
 from hubert_lightning.pipeline.plan import Plan
 from hubert_lightning.training.checkpoints import CheckpointConfig
 
@@ -26,20 +28,21 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
     disk = sum(
         (FLAC_BYTES_PER_SECOND + VIDEO_BYTES_PER_SECOND * each.preparation["video"]) * each.seconds
         + TAR_BYTES_PER_UTTERANCE * each.utterances
-        for each in inputs
+        for each in (*inputs, *plan.other_inputs)
         if each.preparation
     )
     label_bytes = sum(2 * FRAME_RATE * each.seconds + TAR_BYTES_PER_UTTERANCE * each.utterances for each in inputs)
     gpu_hours = {}
     for stage in (stage for stage in plan.stages if stage.kind == "train"):
         config, fit, data, steps = (
-            plan.encoders[stage.name],
+            plan.models.planned[stage.name],
             stage.calls[0],
             stage.settings["data"],
             stage.settings["trainer"]["max_steps"],
         )
         with torch.device("meta"):
-            parameters = sum(parameter.numel() for parameter in Encoder(config).parameters())
+            network = Autoencoder(config) if isinstance(config, AutoencoderConfig) else Encoder(config)
+        parameters = sum(parameter.numel() for parameter in network.parameters())
         saving = CheckpointConfig(**fit["trainer"].get("checkpoints", {}))
         disk += parameters * (12 * (saving.keep + 1 + steps // saving.milestone_steps) + 4 + 4)
         disk += label_bytes * len(fit["data"].get("valid_labels", []))
@@ -55,11 +58,15 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
             f"in each checkpoint kept. GPU-hours: the arithmetic of training on {TYPICAL_SECONDS} s utterances "
             f"at an assumed, not measured, {sustained_tflops:g} TFLOP/s per GPU (the site's sustained_tflops). "
             "Clustering, labelling and validation are left out."
+            + " The autoencoder is counted up to trainer.max_steps, and should end sooner."
+            * bool(plan.recipe.autoencoder)
         ),
     }
 
 
-def _typical_flops(config: EncoderConfig, data: dict[str, Any]) -> float:
+def _typical_flops(config: Shape, data: dict[str, Any]) -> float:
+    if isinstance(config, AutoencoderConfig):
+        return config.training_flops() * SHORT_RATE * TYPICAL_SECONDS
     audio, (rate, _, sees) = torch.zeros(TYPICAL_SECONDS * SAMPLE_RATE), config.intake
     frames = count_frames(len(audio), rate)
     mask = span_mask(frames, data["mask_probability"], data["mask_span"], np.random.default_rng(0))

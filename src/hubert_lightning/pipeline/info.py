@@ -30,7 +30,8 @@ def info(path: str, verify: bool = False) -> dict[str, Any]:
 
 
 def _describe_file(path: str) -> dict[str, Any]:
-    from hubert_lightning.interop.loading import load_encoder  # torch loads only from here on
+    from hubert_lightning.interop.loading import load_network  # torch loads only from here on
+    from hubert_lightning.models.autoencoder import Bottleneck
     from hubert_lightning.units.codebook import is_safetensors, read_header
 
     if is_safetensors(Path(path)):
@@ -41,9 +42,9 @@ def _describe_file(path: str) -> dict[str, Any]:
             **header["fit"],
             "settings": header["settings"],
         }
-    encoder = load_encoder(path)
+    encoder = load_network(path)
     return {
-        "kind": "model",
+        "kind": "autoencoder" if isinstance(encoder, Bottleneck) else "model",
         "parameters": sum(each.numel() for each in encoder.parameters()),
         "encoder": asdict(encoder.config),
     }

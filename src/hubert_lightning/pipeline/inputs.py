@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.prepare import survey
 from hubert_lightning.corpus.storage import is_url
+from hubert_lightning.errors import UserError
 from hubert_lightning.files import fingerprint
 from hubert_lightning.pipeline.recipe import Preparation
 
@@ -43,6 +45,18 @@ def open_input(name: str, source: str, preparation: Preparation, with_ids: bool 
     transcribed = found.has_transcripts and preparation.transcripts
     identity = _identity(found.fingerprint, settings)
     return Input(name, location, identity, found.utterances, found.seconds, transcribed, found.ids, arguments)
+
+
+def open_inputs(name: str, sources: list[str], preparation: Preparation, sampling: Sampling) -> list[Input]:
+    """Training corpora, numbered if there are several."""
+    sampling.require_corpora(len(sources))
+    names = [name] if len(sources) == 1 else [f"{name}{number}" for number in range(1, len(sources) + 1)]
+    inputs = [open_input(each, source, preparation) for each, source in zip(names, sources, strict=True)]
+    if len({each.fingerprint for each in inputs}) < len(inputs):
+        option = name.replace("-", ".")
+        weights = option.replace("train", "sampling.weights")
+        raise UserError(f"--{option} names one corpus twice. Give it once, and weight it with --{weights}.")
+    return inputs
 
 
 def _identity(source: str, settings: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hubert_lightning import slurm
 from hubert_lightning.files import fingerprint
-from hubert_lightning.pipeline.site import Resources, Site
+from hubert_lightning.pipeline.site import Resources, Site, resources_for
 from hubert_lightning.pipeline.stages import SHARDED, Run, Stage
 
 JOB_FILE = "job.txt"
@@ -52,7 +52,7 @@ def job_names(run: Run, stage: Stage) -> list[str]:
 
 def jobs_of(run: Run, stage: Stage, site: Site) -> list[Job]:
     """A sharded stage is an array, and then a small job that writes the index."""
-    resources, notes = site[stage.kind], run.notes(stage)
+    resources, notes = resources_for(stage, site), run.notes(stage)
     *array, name = job_names(run, stage)
     command = f"-m hubert_lightning stage {shlex.quote(str(run.folder))} {stage.name}"
     log = f"--output=stages/{stage.name}/log.txt"

@@ -2,26 +2,27 @@
 
 import math
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.storage import is_url
-from hubert_lightning.data.packed import packs_per_update
+from hubert_lightning.data.packed import listed, packs_per_update
 from hubert_lightning.errors import UserError, require_seed
-from hubert_lightning.interop.checkpoint import MODEL_FILE
-from hubert_lightning.interop.loading import load_encoder
+from hubert_lightning.interop.checkpoint import AUTOENCODER, MODEL_FILE
+from hubert_lightning.models.autoencoder import AutoencoderConfig
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.predictor import ObjectiveConfig
-from hubert_lightning.pipeline.inputs import Input, open_input
-from hubert_lightning.pipeline.recipe import FIT_SECTIONS, TEACHER, Finetuning, Recipe, Units
+from hubert_lightning.pipeline.inputs import Input, open_input, open_inputs
+from hubert_lightning.pipeline.named_models import NamedModels, Shape
+from hubert_lightning.pipeline.recipe import FIT_SECTIONS, TEACHER, AutoencoderTraining, Finetuning, Recipe, Units
 from hubert_lightning.pipeline.stages import Stage
 from hubert_lightning.results.alignments import read_alignments
 from hubert_lightning.settings import find_settings, merged, read_settings
 from hubert_lightning.tasks.base import SPEED_SETTINGS
 from hubert_lightning.tasks.lightning_cli import parse_fit_settings
-from hubert_lightning.units.features import BUILT_IN, weights_fingerprint
+from hubert_lightning.units.features import BUILT_IN, context_reach, open_features
 
 REPORT_FILE = "report.html"
 PRESET_HOURS = {"10min": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
@@ -32,20 +33,15 @@ MANAGED = {"data": ("train", "valid", "train_labels", "valid_labels", "sampling"
 
 class Plan:
     def __init__(self, recipe: Recipe, train: list[str], valid: str, phones: Path | None, teacher: str | None) -> None:
-        self.recipe, self.teacher = recipe, teacher
+        self.recipe, self.models = recipe, NamedModels(recipe, teacher)
         self.phones = str(Path(phones).absolute()) if phones else None
         self.stages: list[Stage] = []
-        self.encoders: dict[str, EncoderConfig] = {}  # by training stage, for later rounds and for estimates
-        self._uses_teacher, self._inspect = False, cache(_inspect)
+        self.other_inputs: list[Input] = []  # the autoencoder's own
         self._unit_folders: dict[str, list[str]] = {}  # by round
         video = self._reads_video() if recipe.prepare.video is None else recipe.prepare.video
         self.preparation = replace(recipe.prepare, video=video)
-        recipe.sampling.require_corpora(len(train))
-        names = ["train"] if len(train) == 1 else [f"train{number}" for number in range(1, len(train) + 1)]
-        self.train = [open_input(name, source, self.preparation) for name, source in zip(names, train, strict=True)]
+        self.train = open_inputs("train", train, self.preparation, recipe.sampling)
         self.valid = open_input("valid", valid, self.preparation, with_ids=bool(phones))
-        if len({each.fingerprint for each in self.train}) < len(train):
-            raise UserError("--train names one corpus twice. Give it once, and weight it with --sampling.weights.")
         alignments = read_alignments(phones) if phones else None
         if alignments and self.valid.ids.isdisjoint(alignments.spans):
             raise UserError(
@@ -55,13 +51,15 @@ class Plan:
         self.alignments = alignments.fingerprint if alignments else None
 
         self._prepare("prepare", [*self.train, self.valid])
+        if recipe.autoencoder:
+            self._autoencoder(recipe.autoencoder)
         for name, each in recipe.rounds.items():
             self._round(name, each.targets, each.fit)
         for name, units in recipe.scored.items():
             self._units(name, [units], [self.valid])
         if recipe.finetune:
             self._finetune(recipe.finetune)
-        if teacher and not self._uses_teacher:
+        if teacher and not self.models.uses_teacher:
             raise UserError("This recipe does not use --teacher. To start from a model, use the recipe `continue`.")
         self.stages.append(Stage("report", "report", [{"folder": "."}], [REPORT_FILE], {}))
 
@@ -74,7 +72,7 @@ class Plan:
             models.append({"init_from": [TEACHER, *recipe.rounds][-1]} | recipe.finetune.model)
         names = {each.features for each in units} | {model.get("init_from") for model in models}
         frontends = {model.get("encoder", {}).get("frontend") for model in models if not model.get("init_from")}
-        others = [self._model(name)[1] for name in names if name and name not in (*BUILT_IN, *recipe.rounds)]
+        others = [self.models.find(name)[1] for name in names if name and name not in (*BUILT_IN, *self.models.own)]
         if recipe.finetune and not recipe.rounds and recipe.finetune.model.get("streams") == "audio":
             return False
         return "hog" in names or bool(frontends & {"video", "audio-visual"}) or any(each.intake.sees for each in others)
@@ -86,6 +84,24 @@ class Plan:
         if calls:
             outputs, traces = ([f"{call['corpus']}/{end}" for call in calls] for end in ("corpus.json", "*.tar"))
             self.stages.append(Stage(name, "prepare", calls, outputs, settings, traces))
+
+    def _autoencoder(self, own: AutoencoderTraining) -> None:
+        preparation = replace(self.preparation, video=False)
+        train, valid, sampling = self.train, self.valid, self.recipe.sampling
+        if own.train or own.sampling != Sampling():
+            sampling = own.sampling
+        if own.train:
+            train = open_inputs("autoencoder-train", listed(own.train), preparation, sampling)
+        if own.valid:
+            valid = open_input("autoencoder-valid", own.valid, preparation)
+        sampling.require_corpora(len(train))
+        known = {each.fingerprint: each for each in (*self.train, self.valid)}  # a source is prepared once
+        *train, valid = (known.setdefault(each.fingerprint, each) for each in (*train, valid))
+        self.other_inputs = [each for each in known.values() if each not in (*self.train, self.valid)]
+        self._prepare("autoencoder.prepare", self.other_inputs)
+        sections = {section: getattr(own, section) for section in FIT_SECTIONS}
+        fit = merged(self._free_settings() | {"model": {}}, sections, {"task": AUTOENCODER})
+        self._train(AUTOENCODER, f"{AUTOENCODER}.train", fit, train, valid, {"sampling": asdict(sampling)})
 
     def _round(self, name: str, targets: list[Units] | str, fit: dict[str, Any]) -> None:
         labelled = [*self.train, self.valid]
@@ -105,17 +121,17 @@ class Plan:
         clusterings: list[dict[str, Any]] = []
         identities = []
         for folder, units in zip(folders, targets, strict=True):
-            call = asdict(units) | {"sampling": asdict(self.recipe.sampling)}
+            call = units.arguments | {"sampling": asdict(self.recipe.sampling)}
             identity = dict(call)
+            shape = None
             if units.features not in BUILT_IN:
-                call["features"], config, identity["features"] = self._model(units.features)
-                if units.layer != "best":
-                    config.require_layer(units.layer or 0)
-                elif not self.phones:
+                call["features"], shape, identity["features"] = self.models.find(units.features)
+            _require_suitable(units, shape)
+            if units.layer == "best":
+                if not self.phones:
                     raise UserError(f"`layer: best` in {name} compares layers against phone times. Give --phones.")
-                else:
-                    call["sweep"] = {"corpus": self.valid.location, "phones": self.phones}
-                    identity["phones"] = self.alignments
+                call["sweep"] = {"corpus": self.valid.location, "phones": self.phones}
+                identity["phones"] = self.alignments
             corpora = [each.location for each in self.train]
             clusterings.append(call | {"corpus": corpora, "codebook": f"{folder}/codebook.safetensors"})
             identities.append(identity)
@@ -155,20 +171,22 @@ class Plan:
         preset = finetuning.preset
         if preset == "auto":
             hours = sum(each.seconds for each in train) / 3600
-            preset = _nearest_preset(hours, self._model(start)[1] if start else EncoderConfig())
-        # Of the run's own settings, only those that cannot change a result carry over.
-        shared = self.recipe.shared
-        free = {
-            "trainer": {key: value for key, value in shared["trainer"].items() if key not in TRAINER_RESULT_SETTINGS}
-        }
-        free |= {
-            section: {key: shared[section][key] for key in keys if key in shared[section]}
-            for section, keys in (("data", ["workers"]), ("model", SPEED_SETTINGS))
-        }
+            preset = _nearest_preset(hours, self.models.find_encoder(start)[1] if start else EncoderConfig())
         own = {section: getattr(finetuning, section) for section in FIT_SECTIONS}
-        fit = merged(read_settings(find_settings(preset, ["finetune"])), free, own, {"model": {"init_from": start}})
+        fit = merged(read_settings(find_settings(preset, ["finetune"])), self._free_settings(), own)
+        fit = merged(fit, {"model": {"init_from": start}})
         data = {"sampling": asdict(self.recipe.sampling)} if train is self.train else {}
         self._train("finetune", "finetune", fit | {"task": "ctc"}, train, valid, data)
+
+    def _free_settings(self) -> dict[str, Any]:
+        """Those of the whole run's settings that cannot change a result. They apply beyond the rounds too."""
+        shared = self.recipe.shared
+        free = {
+            "data": ["workers"],
+            "model": SPEED_SETTINGS,
+            "trainer": set(shared["trainer"]) - set(TRAINER_RESULT_SETTINGS),
+        }
+        return {name: {key: value for key, value in shared[name].items() if key in free[name]} for name in FIT_SECTIONS}
 
     def _train(
         self, folder: str, name: str, fit: dict[str, Any], train: list[Input], valid: Input, data: dict[str, Any]
@@ -185,12 +203,15 @@ class Plan:
             "trainer": {key: parsed["trainer"][key] for key in TRAINER_RESULT_SETTINGS},
             "train": [each.fingerprint for each in train],
         }
-        encoder = EncoderConfig(**parsed["model"]["encoder"])
-        if start := parsed["model"]["init_from"]:
-            location, encoder, settings["model"]["init_from"] = self._model(start)
+        encoder: Shape = (AutoencoderConfig if folder == AUTOENCODER else EncoderConfig)(**parsed["model"]["encoder"])
+        if folder == AUTOENCODER:  # its validation audio steers it
+            settings["valid"] = valid.fingerprint
+            settings["sampling"] = data["sampling"]
+        if start := parsed["model"].get("init_from"):
+            location, encoder, settings["model"]["init_from"] = self.models.find_encoder(start)
             fit = merged(fit, {"model": {"init_from": location}})
-        self.encoders[name] = encoder
-        if "objective" in parsed["model"]:
+        self.models.planned[name] = encoder
+        if "objective" in parsed["model"] and isinstance(encoder, EncoderConfig):
             ObjectiveConfig(**parsed["model"]["objective"]).head_places(len(data["valid_labels"]), encoder)
         for key in ("noise", "overlap"):
             if sounds := parsed["data"][key]["corpus"]:
@@ -202,26 +223,20 @@ class Plan:
             Stage(name, "train", [fit], [f"{folder}/{MODEL_FILE}"], settings, [f"{folder}/checkpoints/*.ckpt"])
         )
 
-    def _model(self, name: str) -> tuple[str, EncoderConfig, str]:
-        """Where a model will be, its shape, and what identifies it."""
-        if f"{name}.train" in self.encoders:
-            return f"{name}/{MODEL_FILE}", self.encoders[f"{name}.train"], name
-        if name in self.recipe.rounds:
-            raise UserError(f"The model of {name} is needed before that round has been trained. Reorder the rounds.")
-        if name == TEACHER:
-            if not self.teacher:
-                raise UserError("This recipe starts from a trained model. Give it as --teacher.")
-            name, self._uses_teacher = self.teacher, True
-        location = str(Path(name).resolve()) if Path(name).exists() else name
-        return location, *self._inspect(name)
+
+def _require_suitable(units: Units, model: Shape | None) -> None:
+    """Check the layer and the context against the features."""
+    if isinstance(model, EncoderConfig) == (units.layer is None):
+        raise UserError(f"Units of {units.features} need {'a' if units.layer is None else 'no'} `layer`.")
+    if isinstance(model, EncoderConfig):
+        context_reach(units.context, model.intake.frame_rate)
+        if isinstance(units.layer, int):
+            model.require_layer(units.layer)
+    else:  # an autoencoder has the frames of its input
+        open_features("gammatone" if model else units.features, None, units.standardize, units.context)
 
 
 def _nearest_preset(hours: float, encoder: EncoderConfig) -> str:
     presets = LIP_PRESET_HOURS if encoder.has_resnet else PRESET_HOURS
     nearest = min(presets, key=lambda name: abs(math.log(presets[name] / hours)))
     return f"large-{nearest}" if encoder.width > EncoderConfig.width and not encoder.has_resnet else nearest
-
-
-def _inspect(model: str) -> tuple[EncoderConfig, str]:
-    encoder = load_encoder(model)
-    return encoder.config, weights_fingerprint(encoder)

@@ -1,21 +1,24 @@
-"""A recipe: rounds of clustering and training, then the units to score and any fine-tuning."""
+"""A recipe: any autoencoder, rounds of clustering and training, then the units to score and any fine-tuning."""
 
+import itertools
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.prepare import MAX_REJECT_SHARE
 from hubert_lightning.errors import UserError
+from hubert_lightning.interop.checkpoint import AUTOENCODER
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.settings import build, find_settings, merged, read_settings
-from hubert_lightning.units.cluster import require_sensible
+from hubert_lightning.units.cluster import choose_quantizer, quantizer_settings, require_sample
 from hubert_lightning.units.features import BUILT_IN
 
 TEACHER = "teacher"
 FIT_SECTIONS = ("model", "data", "trainer")
-RESERVED_NAMES = (TEACHER, "corpus", "stages", "finetune", *BUILT_IN)
+RESERVED_NAMES = (TEACHER, AUTOENCODER, "corpus", "stages", "finetune", *BUILT_IN)
+SWEPT = {"clusters": "k{}", "lattice": "{}", "context": "context{}"}  # and how each shows in a name
 
 
 @dataclass(frozen=True)
@@ -23,19 +26,27 @@ class Units:
     """The settings of `hubert cluster`."""
 
     features: str = "mfcc"
-    """mfcc, hog, `teacher`, the name of an earlier round, or any model."""
+    """mfcc, gammatone, hog, `teacher`, `autoencoder`, the name of an earlier round, or any model."""
     layer: int | Literal["best"] | None = None
-    clusters: int = 100
+    clusters: int | None = None
     sample: float | Literal["all"] = 10.0
     standardize: bool = False
     iterations: int = 25
     seed: int = 0
     precision: Precision = "auto"
+    lattice: str | None = None
+    radius: float | None = None
+    context: int = 0
 
     def __post_init__(self) -> None:
-        require_sensible(self.clusters, self.sample, self.iterations, self.seed)
-        if (self.features in BUILT_IN) != (self.layer is None):
-            raise UserError(f"Units of {self.features} need {'no' if self.features in BUILT_IN else 'a'} `layer`.")
+        require_sample(self.sample)
+        choose_quantizer(self.clusters, self.lattice, self.radius, self.iterations, self.seed)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """With the quantizer's defaults filled in."""
+        quantizer = choose_quantizer(self.clusters, self.lattice, self.radius, self.iterations, self.seed)
+        return asdict(self) | quantizer_settings(quantizer)
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,23 @@ class Finetuning:
 
 
 @dataclass(frozen=True)
+class AutoencoderTraining:
+    train: str | list[str] | None = None
+    """Its own sources. By default the run's."""
+    valid: str | None = None
+    sampling: Sampling = Sampling()
+    """How its own sources are balanced."""
+    model: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    trainer: dict[str, Any] = field(default_factory=dict)
+
+
+Section = TypeVar("Section", Finetuning, AutoencoderTraining)
+
+
+@dataclass(frozen=True)
 class Recipe:
+    autoencoder: AutoencoderTraining | None
     rounds: dict[str, Round]
     scored: dict[str, Units]
     """Units that are only scored, on the validation corpus."""
@@ -86,7 +113,7 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     """A round's settings are the size's, then the recipe's, then its own, and then the overrides in the same order."""
     path = find_settings(name, ["recipes"])
     written = read_settings(path)
-    known = ("size", "rounds", "scored", "finetune", "prepare", "sampling", *FIT_SECTIONS)
+    known = ("size", AUTOENCODER, "rounds", "scored", "finetune", "prepare", "sampling", *FIT_SECTIONS)
     _require_known(written, known, path)
     _require_known(overrides, known, "The command line")
     both = merged(written, overrides)
@@ -102,7 +129,7 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
         layers = (read_settings(find_settings(size, ["models"], path.parent)), written, own, overrides, changes)
         fit = {section: merged(*(_section(layer, section) for layer in layers)) for section in FIT_SECTIONS}
         rounds[key] = Round(_targets(key, own.get("targets", {}), changes.get("targets", {}), list(rounds)), fit)
-    scored = _section(both, "scored")
+    scored = _scored(_section(both, "scored"))
     for key in (*rounds, *scored):
         if (
             not re.fullmatch(r"[A-Za-z][\w-]*", str(key), re.ASCII)
@@ -110,10 +137,16 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
             or (key in rounds and key in scored)
         ):
             raise UserError(f"{key} cannot name a round or scored units. Use a new word of letters, digits, - and _.")
+    # With no round to apply to, the whole run's settings are the autoencoder's.
+    common = [{} if rounds else {key: _section(each, key) for key in FIT_SECTIONS} for each in (written, overrides)]
+    autoencoder = merged(common[0], _section(written, AUTOENCODER), common[1], _section(overrides, AUTOENCODER))
     return Recipe(
+        autoencoder=None if both.get(AUTOENCODER) is None else _training(AutoencoderTraining, autoencoder, AUTOENCODER),
         rounds=rounds,
-        scored={key: build(Units, _section(scored, key), f"scored.{key}") for key in scored if scored[key] is not None},
-        finetune=None if both.get("finetune") is None else _finetuning(_section(both, "finetune")),
+        scored=scored,
+        finetune=None
+        if both.get("finetune") is None
+        else _training(Finetuning, _section(both, "finetune"), "finetune"),
         prepare=build(Preparation, _section(both, "prepare"), "prepare"),
         sampling=build(Sampling, _section(both, "sampling"), "sampling"),
         shared={section: _section(both, section) for section in FIT_SECTIONS},
@@ -135,11 +168,26 @@ def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[U
     return [build(Units, each | changed, f"rounds.{key}.targets") for each in targets]
 
 
-def _finetuning(settings: dict[str, Any]) -> Finetuning:
+def _scored(entries: dict[str, Any]) -> dict[str, Units]:
+    """An entry with lists of sizes or contexts is a sweep, with a set of units for each combination."""
+    scored = {}
+    for key in (key for key in entries if entries[key] is not None):
+        settings = _section(entries, key)
+        swept = {name: settings[name] for name in SWEPT if settings.get(name) and isinstance(settings[name], list)}
+        for values in itertools.product(*swept.values()):
+            chosen = dict(zip(swept, values, strict=True))
+            name = "-".join([str(key), *(SWEPT[setting].format(value) for setting, value in chosen.items())])
+            if name in scored:
+                raise UserError(f"scored.{key} makes the units {name} a second time. Remove one.")
+            scored[name] = build(Units, settings | chosen, f"scored.{key}")
+    return scored
+
+
+def _training(kind: type[Section], settings: dict[str, Any], place: str) -> Section:
     """The settings of `hubert fit` stay as written: checking them here would build any callbacks that they name."""
     own = {name: value for name, value in settings.items() if name not in FIT_SECTIONS}
     model, data, trainer = (_section(settings, name) for name in FIT_SECTIONS)
-    return replace(build(Finetuning, own, "finetune"), model=model, data=data, trainer=trainer)
+    return replace(build(kind, own, place), model=model, data=data, trainer=trainer)
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:

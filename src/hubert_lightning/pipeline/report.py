@@ -9,6 +9,7 @@ import numpy as np
 
 from hubert_lightning.files import atomic_write, read_json
 from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.interop.checkpoint import AUTOENCODER
 from hubert_lightning.pipeline.layer_scores import layer_scores
 from hubert_lightning.pipeline.plan import REPORT_FILE
 from hubert_lightning.pipeline.scores import results
@@ -16,17 +17,22 @@ from hubert_lightning.pipeline.stages import Run, Stage
 from hubert_lightning.pipeline.validation import Validation
 from hubert_lightning.results import page, plots
 from hubert_lightning.results.curves import training_plots
-from hubert_lightning.results.quality import count_pairs
+from hubert_lightning.results.lattice import lattice_plot
+from hubert_lightning.results.quality import count_labels
 from hubert_lightning.results.spectrogram import SECONDS, Tier, spectrogram
+from hubert_lightning.units.kohonen import parse_lattice
 
 MAX_UTTERANCES = 500
 RESULT_COLUMNS = {  # the main figures first, where a phone shows them
     "units": ("Name", ""),
     "pnmi": ("PNMI", ".3f"),
+    "frame_accuracy": ("Frame accuracy", ".1%"),
     "wer": ("WER", ".1%"),
     "cer": ("CER", ".1%"),
     "features": ("Features", ""),
     "layer": ("Layer", "d"),
+    "context": ("Context", "d"),
+    "lattice": ("Lattice", ""),
     "clusters": ("Units", "d"),
     "used_units": ("In use", "d"),
     "entropy_bits": ("Entropy, bits", ".2f"),
@@ -45,8 +51,16 @@ def report(folder: Path) -> Path:
     run = Run.open(folder)
     rows, validation = results(run), Validation(run)
     aligned = _aligned_utterances(validation)
+    counts = _phone_counts(validation, aligned)
+    phones = validation.alignments.phones if validation.alignments else []
     sections = [
-        page.section("Results", "Measured on the validation audio.", [page.table(rows, RESULT_COLUMNS)]),
+        page.section("Results", _about_results(rows), [page.table(rows, RESULT_COLUMNS)]),
+        page.section(
+            "Kohonen lattices",
+            "A cell is a neuron, coloured by the phone most often spoken when it wins. It is paler the smaller that "
+            "phone's share, and white if it never won. Phones that share neurons have similar hues.",
+            _lattices(rows, counts, phones),
+        ),
         page.section(
             "Quality by round and layer",
             "PNMI is the share of the uncertainty about a frame's phone that its unit removes. Each layer is clustered "
@@ -69,7 +83,7 @@ def report(folder: Path) -> Path:
             "A column is a unit, shaded by the phones spoken during it. Units that each stand for one phone make a "
             f"dark staircase. Counted on up to {MAX_UTTERANCES} utterances; the rows are the commonest phones, "
             f"{plots.MAX_PHONES} at most.",
-            _phone_maps(validation, aligned),
+            (page.wide_figure(name, plots.phone_map(joint, phones)) for name, joint in counts.items()),
         ),
     ]
     parts = [page.paragraph(f"A hubert-lightning run of the recipe {run.recipe}.")]
@@ -77,6 +91,16 @@ def report(folder: Path) -> Path:
     with atomic_write(run.folder / REPORT_FILE) as file:
         file.write(page.page(run.folder.name, parts + sections))
     return Path(folder, REPORT_FILE)
+
+
+def _about_results(rows: list[dict[str, Any]]) -> str:
+    text = "Measured on the validation audio."
+    if baselines := [row["commonest_phone_accuracy"] for row in rows if row.get("frame_accuracy") is not None]:
+        text += (
+            " For frame accuracy, each unit is read as its commonest phone in a small part of the aligned utterances, "
+            f"and the rest are scored. Always guessing the commonest phone scores {baselines[0]:.1%}."
+        )
+    return text
 
 
 def _cautions(run: Run) -> Iterator[str]:
@@ -129,15 +153,21 @@ def _utterance(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
         yield page.wide_figure(f"{name}: {text}" if text else name, spectrogram(utterance.audio, tiers))
 
 
-def _phone_maps(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
-    if not (alignments := validation.alignments):
-        return
+def _phone_counts(validation: Validation, aligned: np.ndarray) -> dict[str, np.ndarray]:
+    counts = {}
     for name, labels in validation.labels.items():
         with validation.optional(f"The map of {name} is left out."):
-            # With no utterance aligned, counting one gives the message that shows both kinds of id.
-            sequences = labels.read(aligned if len(aligned) else range(1))
-            joint, _ = count_pairs(sequences, alignments, len(labels.counts), labels.frame_rate)
-            yield page.wide_figure(name, plots.phone_map(joint, alignments.phones))
+            if validation.alignments:
+                counts[name] = count_labels(labels, aligned, validation.alignments)
+    return counts
+
+
+def _lattices(rows: list[dict[str, Any]], counts: dict[str, np.ndarray], phones: list[str]) -> Iterator[str]:
+    for row in rows:
+        if row.get("lattice") and row["units"] in counts:
+            yield page.wide_figure(
+                row["units"], lattice_plot(counts[row["units"]], phones, *parse_lattice(row["lattice"]))
+            )
 
 
 def _training(run: Run, stage: Stage) -> str:
@@ -148,6 +178,11 @@ def _training(run: Run, stage: Stage) -> str:
         page.panels(training_plots(folder, targets)),
         page.table(read_json(transcripts) if transcripts.exists() else [], TRANSCRIPT_COLUMNS),
     ]
+    if stage.task == AUTOENCODER:
+        about = (
+            "The loss is the mean squared error. Until back-propagation begins, it is that of the unrolled machines."
+        )
+        return page.section("Autoencoder", about, parts)
     if not targets:
         return page.section("Fine-tuning", "Errors and transcripts come from greedy decoding.", parts)
     baseline = "The dashed line is the accuracy of always guessing the commonest unit."

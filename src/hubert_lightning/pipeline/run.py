@@ -16,10 +16,11 @@ from hubert_lightning.pipeline.local import local_devices, run_locally
 from hubert_lightning.pipeline.plan import Plan
 from hubert_lightning.pipeline.recipe import FIT_SECTIONS, read_recipe
 from hubert_lightning.pipeline.scores import results
-from hubert_lightning.pipeline.site import Resources, Site, read_site
+from hubert_lightning.pipeline.site import Resources, Site, read_site, resources_for
 from hubert_lightning.pipeline.stages import Run
 from hubert_lightning.pipeline.status import status
 from hubert_lightning.pipeline.submit import submit, write_scripts
+from hubert_lightning.units.cluster import LATER_SETTINGS
 
 
 def run(
@@ -36,12 +37,12 @@ def run(
     """Run a recipe, or continue it. Any of its settings can be overridden, as in --trainer.max_steps=1000.
 
     Args:
-        recipe: A YAML file, or small, base, large, xlarge, continue, ensemble or product.
+        recipe: A YAML file, or the name of one that ships, such as small or base. A wrong name lists them all.
         train: A folder of audio, a manifest or a prepared corpus, or several.
         valid: The same for validation.
         out: The run's folder.
         phones: Phone times for the validation audio, as a CTM file or a folder of TextGrids.
-        teacher: The model that large, xlarge and continue start from.
+        teacher: The trained model that some recipes start from, such as large and continue.
         slurm: A site, as a YAML file or a name. Submits the stages as a chain of jobs. Override with --site.NAME.
         dry_run: Check everything, write any job scripts, and estimate disk and GPU-hours, but start nothing.
         overrides: Nested settings.
@@ -107,8 +108,8 @@ def finetune(
         train: Transcribed audio, as a folder, a manifest or a prepared corpus, or several.
         valid: The same for validation.
         out: The run's folder.
-        preset: 10min, 1h, 10h, 100h or 960h, each also as large-10min and so on; quick or small-ctc for a CPU; or a
-            YAML file. `auto` takes the nearest of the first ten.
+        preset: A YAML file, or the name of one that ships, such as 10h, or quick for a CPU. A wrong name lists them
+            all. `auto` goes by the hours of audio and the kind and size of the model.
         slurm: A site, as a YAML file or a name.
         dry_run: Check everything and estimate the cost, but start nothing.
         overrides: Nested settings.
@@ -120,7 +121,8 @@ def finetune(
 
 def _require_even_shares(plan: Plan, site: Site | None) -> None:
     for stage in (stage for stage in plan.stages if stage.kind == "train"):
-        devices = site["train"].nodes * site["train"].tasks_per_node if site else local_devices(stage)
+        resources = resources_for(stage, site) if site else None
+        devices = resources.nodes * resources.tasks_per_node if resources else local_devices(stage)
         if (
             not site
             and 0 < torch.cuda.device_count() < devices
@@ -144,5 +146,8 @@ def _reconcile(before: Run, planned: Run, active: dict[str, str]) -> list[str]:
         elif stage.kind == "evaluate" and stage.settings != wanted[stage.name].settings:
             stale += stage.outputs
         else:
-            require_same_settings(f"{stage.name} of {before.folder}", stage.settings, wanted[stage.name].settings)
+            stored = dict(stage.settings)
+            if stage.kind == "cluster":
+                stored["targets"] = [LATER_SETTINGS | each for each in stored["targets"]]
+            require_same_settings(f"{stage.name} of {before.folder}", stored, wanted[stage.name].settings)
     return stale

@@ -1,11 +1,11 @@
 """A SLURM site: where jobs go, and what each kind of stage asks for."""
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.pipeline.stages import Kind
+from hubert_lightning.pipeline.stages import Kind, Stage
 from hubert_lightning.settings import build, find_settings, merged, read_settings
 
 
@@ -50,6 +50,16 @@ class Resources:
 
 
 Site = dict[Kind, Resources]
+
+
+def resources_for(stage: Stage, site: Site) -> Resources:
+    """An autoencoder's small update is seldom worth sharing, so it takes no more devices than that has packs."""
+    resources = site[stage.kind]
+    if stage.task != "autoencoder":
+        return resources
+    packs = round(stage.settings["data"]["batch_seconds"] / stage.settings["data"]["pack_seconds"])
+    nodes = min(resources.nodes, max(1, packs // resources.tasks_per_node))
+    return replace(resources, nodes=nodes, gpus=min(resources.gpus, packs))
 
 
 def read_site(name: str, overrides: dict[str, Any]) -> Site:

@@ -29,6 +29,11 @@ class Stage:
     traces: list[str] = field(default_factory=list)
     """Patterns for the files that show that it has begun, other than the outputs."""
 
+    @property
+    def task(self) -> str | None:
+        """What `hubert fit` trains in this stage, if anything."""
+        return self.calls[0].get("task", "pretrain") if self.kind == "train" else None
+
 
 @dataclass(frozen=True)
 class Run:

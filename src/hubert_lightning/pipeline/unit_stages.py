@@ -15,6 +15,7 @@ from hubert_lightning.units.codebook import read_header
 log = logging.getLogger(__name__)
 
 LAYERS_FILE = "layers.json"
+SCORES = ("pnmi", "frame_accuracy", "commonest_phone_accuracy", "phone_purity", "cluster_purity")
 
 
 def cluster_stage(
@@ -40,11 +41,13 @@ def evaluate_stage(folder: str, features: str, phones: str | None) -> dict[str, 
         "units": folder.removesuffix("/units"),
         "features": features + ", standardised" * settings["features"]["standardize"],
         "layer": settings["features"].get("layer"),
+        "context": settings.get("context") or None,
+        "lattice": settings.get("lattice"),
         "clusters": settings["clusters"],
         **{name: labels.header[name] for name in ("used_units", "entropy_bits")},
     }
     if phones:
         scores = evaluate(labels.location, Path(phones))
-        row |= {name: scores[name] for name in ("pnmi", "phone_purity", "cluster_purity")}
+        row |= {name: scores[name] for name in SCORES}
     write_json(Path(folder, "quality.json"), row)
     return row

@@ -8,6 +8,8 @@ from pathlib import Path
 from hubert_lightning.results.plots import COLOURS, GREY, Line, line_plot
 from hubert_lightning.training.tracking import STEP_KEY, read_metrics
 
+MACHINES = "Each Boltzmann machine's error in turn"
+
 
 def read_curves(folder: Path) -> dict[str, dict[int, float]]:
     """Each metric's finite values by step. A step replayed after a crash keeps its last value."""
@@ -26,7 +28,7 @@ def training_plots(folder: Path, targets: list[str]) -> dict[str, str]:
     def splits(metric: str) -> list[Line]:
         return [Line("training", curves[f"train/{metric}"]), Line("validation", curves[f"valid/{metric}"], COLOURS[1])]
 
-    groups = {"Loss": splits("loss")}
+    groups = {"Loss": splits("loss"), MACHINES: splits("machine_error")}
     for number, name in enumerate(targets, 1):
         suffix = f"_{number}" if number > 1 else ""
         training, validation = splits(f"commonest_unit_accuracy{suffix}")
@@ -41,7 +43,7 @@ def training_plots(folder: Path, targets: list[str]) -> dict[str, str]:
     ]
     groups["Gradient norm"] = splits("gradient_norm")
     return {
-        caption: line_plot(logged, "step", percent=caption not in ("Loss", "Gradient norm"))
+        caption: line_plot(logged, "step", percent=caption not in ("Loss", MACHINES, "Gradient norm"))
         for caption, lines in groups.items()
         if (logged := [line for line in lines if line.points])
     }

@@ -9,27 +9,39 @@ import numpy as np
 from hubert_lightning.corpus.labels import LabelSet, UnitSequence, unit_usage
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import FRAME_RATE
+from hubert_lightning.results.accuracy import MAPPING_SHARE, frame_accuracy, mapping_part
 from hubert_lightning.results.alignments import ALIGNMENT_RATE, UNALIGNED, Alignments, read_alignments
 
 MAX_OVERRUN_SECONDS = 1.0
 
 
-def evaluate(labels: str, phones: Path) -> dict[str, Any]:
+def evaluate(labels: str, phones: Path, mapping_share: float = MAPPING_SHARE) -> dict[str, Any]:
     """Score a label set against phone times.
 
     Args:
         labels: A label set from `hubert label`.
         phones: A CTM file, or a folder of TextGrids. Utterances that it lacks are left out.
+        mapping_share: The share of the aligned utterances from which each unit's phone is estimated. Frame accuracy
+            is measured on the rest.
     """
-    label_set = LabelSet(labels)
-    joint, utterances = count_pairs(
-        label_set.read(range(len(label_set))), read_alignments(phones), len(label_set.counts), label_set.frame_rate
-    )
+    label_set, alignments = LabelSet(labels), read_alignments(phones)
+    ids = {number: entry["id"] for number, entry in enumerate(label_set.metadata()) if entry["id"] in alignments.spans}
+    aligned, maps = np.array(list(ids), dtype=int), mapping_part(list(ids.values()), mapping_share)
+    held_out = count_labels(label_set, aligned[~maps], alignments)
+    mapping = count_labels(label_set, aligned[maps], alignments) if maps.any() else np.zeros_like(held_out)
     return {
-        **scores(joint, label_set.frame_rate),
-        "utterances": utterances,
-        "unaligned_utterances": len(label_set) - utterances,
+        **scores(mapping + held_out, label_set.frame_rate),
+        **frame_accuracy(mapping, held_out),
+        "utterances": len(aligned),
+        "mapping_utterances": int(maps.sum()),
+        "unaligned_utterances": len(label_set) - len(aligned),
     }
+
+
+def count_labels(labels: LabelSet, aligned: np.ndarray, alignments: Alignments) -> np.ndarray:
+    """`count_pairs` over some utterances. With none, counting one gives the message that shows both kinds of id."""
+    sequences = labels.read(aligned if len(aligned) else range(1))
+    return count_pairs(sequences, alignments, len(labels.counts), labels.frame_rate)[0]
 
 
 def count_pairs(

@@ -11,8 +11,10 @@ from torch import Tensor
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import require_same_settings
+from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.checkpoint import FORMAT_VERSION, SECTION
 from hubert_lightning.models.clip import Intake
+from hubert_lightning.models.flops import training_flops
 from hubert_lightning.training.tracking import Tracker
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -25,6 +27,8 @@ class Task(LightningModule, ABC):
     name: ClassVar[str]
     network: Any
     """Has an `encoder`. It is built late, because its outputs depend on the data or the checkpoint."""
+    epoch_steps: int | None = None
+    """Set by a task that steers itself by validation: the updates between two calls of `end_epoch`."""
 
     def __init__(self, clip_norm: float | None, compile: bool | None, recompute: bool = False) -> None:
         super().__init__()
@@ -70,6 +74,20 @@ class Task(LightningModule, ABC):
     @property
     def tracker(self) -> Tracker | None:
         return next((logger for logger in self.loggers if isinstance(logger, Tracker)), None)
+
+    @property
+    def at_end_of_epoch(self) -> bool:
+        return self.epoch_steps is not None and self.global_step % self.epoch_steps == 0
+
+    def plan_epochs(self, trainer: Any, data: Any) -> None:
+        """Called before fitting, to set `epoch_steps`."""
+
+    def end_epoch(self, metrics: dict[str, float]) -> None:
+        """Called once with each epoch's validation metrics, on every rank, before that step's checkpoint."""
+
+    def work(self, batch: Any) -> tuple[float, float]:
+        """A training pack's seconds of audio and floating-point operations."""
+        return sum(batch.pack.num_samples) / SAMPLE_RATE, training_flops(self.network.encoder.config, batch.pack)
 
     def configure_model(self) -> None:
         fresh = (
@@ -132,7 +150,7 @@ class Task(LightningModule, ABC):
         return {f"train/{name}": value for name, value in metrics.items()}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        if batch_idx == 0 and self.tracker:
+        if batch_idx == 0 and self.tracker and isinstance(batch, Batch):
             self.tracker.offer_audio(dict(zip(batch.ids, batch.pack.waveforms, strict=True)), self.global_step)
         _add(self._evaluation, {name: total * (not batch.is_filler) for name, total in self.sums(batch).items()})
 
@@ -187,8 +205,11 @@ class Task(LightningModule, ABC):
         metrics = {f"{split}/{name}": value for name, value in metrics.items()}
         fitting = self.trainer.state.fn == "fit"  # Lightning would then file the metrics one step early
         self.log_dict(metrics, logger=not fitting, sync_dist=True)
-        for logger in self.loggers if fitting and not self.trainer.sanity_checking else ():
-            logger.log_metrics(metrics, self.global_step)
+        if fitting and not self.trainer.sanity_checking:
+            for logger in self.loggers:
+                logger.log_metrics(metrics, self.global_step)
+            if self.at_end_of_epoch:
+                self.end_epoch(metrics)
 
     def _over_ranks(self, sums: Sums) -> Sums:
         flat = self.trainer.strategy.reduce(torch.cat([total.flatten() for total in sums.values()]), reduce_op="sum")

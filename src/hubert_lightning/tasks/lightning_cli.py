@@ -12,12 +12,14 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from hubert_lightning.data.packed import PackedData
+from hubert_lightning.data.shuffled import FrameData
 from hubert_lightning.data.transcripts import TranscriptData
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import write_text
 from hubert_lightning.interop.checkpoint import SECTION, find_checkpoint, read_checkpoint
 from hubert_lightning.settings import find_settings, one_line_errors, read_settings
+from hubert_lightning.tasks.autoencoding import Autoencoding
 from hubert_lightning.tasks.base import Task
 from hubert_lightning.tasks.masked_prediction import MaskedPrediction
 from hubert_lightning.tasks.recognition import Recognition
@@ -27,6 +29,7 @@ from hubert_lightning.training.trainer import DEFAULT_FOLDER, Trainer
 TASKS: dict[str, tuple[type[Task], type[PackedData]]] = {
     MaskedPrediction.name: (MaskedPrediction, UnitData),
     Recognition.name: (Recognition, TranscriptData),
+    Autoencoding.name: (Autoencoding, FrameData),
 }
 
 # Lightning's advice on these does not apply: worker counts and lengths are chosen, and the weights are ours.

@@ -76,7 +76,15 @@ class Checkpoints(Callback):
         if trainer.is_global_zero:
             remove_partials(Path(trainer.default_root_dir, "checkpoints"))
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        if not pl_module.at_end_of_epoch:  # Lightning does not repeat a validation on resuming, so that goes first
+            self._after_update(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._after_update(trainer)
+
+    def _after_update(self, trainer: Trainer) -> None:
         if trainer.global_step in (self._step, trainer.max_steps):  # the last step is saved once it is validated
             return
         self._step = step = trainer.global_step

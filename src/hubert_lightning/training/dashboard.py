@@ -32,9 +32,10 @@ CURVES = {
 }
 BARS = {
     "PNMI": ["evaluate/pnmi"],
+    "Frame accuracy and its baseline": ["evaluate/frame_accuracy", "evaluate/commonest_phone_accuracy"],
     "Purity": ["evaluate/phone_purity", "evaluate/cluster_purity"],
     "Units in use": ["evaluate/used_units"],
-    "Held-out k-means error": ["cluster/held_out_error"],
+    "Held-out quantisation error": ["cluster/held_out_error"],
 }
 
 

@@ -9,8 +9,6 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.throughput import get_available_flops
 
-from hubert_lightning.frames import SAMPLE_RATE
-from hubert_lightning.models.flops import training_flops
 from hubert_lightning.progress import Progress
 
 
@@ -52,8 +50,8 @@ class Monitor(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._working += self._lap()
-        self._audio += sum(batch.pack.num_samples) / SAMPLE_RATE
-        self._flops += training_flops(pl_module.network.encoder.config, batch.pack)
+        seconds, flops = pl_module.work(batch)
+        self._audio, self._flops = self._audio + seconds, self._flops + flops
         if trainer.global_step == self._step:
             return
         self._step = trainer.global_step
@@ -77,7 +75,8 @@ class Monitor(Callback):
             logger.log_metrics(metrics, trainer.global_step)
         if self._progress:
             speed = metrics["speed/audio_seconds_per_second"]
-            self._progress.note = f"loss {metrics['train/loss']:.3f}, {speed:,.0f} audio-s/s"
+            loss = f"loss {metrics['train/loss']:.3f}" if "train/loss" in metrics else "pre-training"
+            self._progress.note = f"{loss}, {speed:,.0f} audio-s/s"
 
     def on_train_end(self, *_: Any) -> None:
         self._bar.close()

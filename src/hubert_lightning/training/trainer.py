@@ -8,7 +8,7 @@ from typing import Any
 
 import lightning
 import torch
-from lightning import Callback, LightningModule
+from lightning import Callback
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
@@ -56,7 +56,7 @@ class Trainer(lightning.Trainer):
         Args:
             default_root_dir: The folder for checkpoints, metrics and the final model.ckpt.
             max_steps: Updates to train for. The learning-rate schedule follows it.
-            val_check_interval: Updates between validations.
+            val_check_interval: Updates between validations. An autoencoder goes by data.epoch_steps instead.
             precision: bf16-mixed or 32-true. By default bf16-mixed where the device has instructions for it.
             checkpoints: When to save, and what to keep.
             wandb: Where and what to log.
@@ -105,7 +105,7 @@ class Trainer(lightning.Trainer):
         if self.strategy.root_device.type == "cpu":
             keep_freed_memory()
 
-    def fit(self, model: LightningModule, datamodule: Any, ckpt_path: str | Path | None = None) -> None:  # type: ignore[override]
+    def fit(self, model: Any, datamodule: Any, ckpt_path: str | Path | None = None) -> None:  # type: ignore[override]
         """Train, or continue training.
 
         Args:
@@ -114,7 +114,9 @@ class Trainer(lightning.Trainer):
         self.accumulate_grad_batches = datamodule.accumulation(self.num_devices * self.num_nodes)
         if self.fast_dev_run:  # type: ignore[attr-defined]
             self.limit_train_batches = self.max_steps * self.accumulate_grad_batches
-        self.val_check_interval = min(self.validation_steps, self.max_steps) * self.accumulate_grad_batches
+        model.plan_epochs(self, datamodule)
+        interval = min(model.epoch_steps or self.validation_steps, self.max_steps)
+        self.val_check_interval = interval * self.accumulate_grad_batches
         if not datamodule.corpora["valid"]:
             self.limit_val_batches = 0
         with ExitStack() as stack:

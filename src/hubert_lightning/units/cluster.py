@@ -17,8 +17,12 @@ from hubert_lightning.models.precision import Precision
 from hubert_lightning.units.codebook import Codebook, nearest, read_header
 from hubert_lightning.units.features import open_features
 from hubert_lightning.units.kmeans import KMeans
+from hubert_lightning.units.kohonen import LAST_RADIUS, Kohonen, parse_lattice
 from hubert_lightning.units.reading import default_threads
 from hubert_lightning.units.sample import draw, gather
+
+CLUSTERS = 100
+LATER_SETTINGS = {"lattice": None, "context": 0}  # what a codebook or a run that does not name them was made with
 
 
 def cluster(
@@ -26,7 +30,7 @@ def cluster(
     codebook: Path,
     features: str = "mfcc",
     layer: int | None = None,
-    clusters: int = 100,
+    clusters: int | None = None,
     sample: float | Literal["all"] = 10.0,
     standardize: bool = False,
     iterations: int = 25,
@@ -35,40 +39,49 @@ def cluster(
     device: str = "auto",
     precision: Precision = "auto",
     workers: int | None = None,
+    lattice: str | None = None,
+    radius: float | None = None,
+    context: int = 0,
 ) -> dict[str, Any]:
-    """Fit k-means to a sample of a corpus's frames, and write the codebook.
+    """Fit k-means or a Kohonen net to a sample of a corpus's frames, and write the codebook.
 
     Args:
         corpus: A prepared corpus, or several.
         codebook: The file to write.
-        features: mfcc, hog, or a model. mfcc-static, mfcc-delta and mfcc-delta-delta are parts of three joined frames.
+        features: mfcc, gammatone, hog, a model or an autoencoder. mfcc-static, mfcc-delta and mfcc-delta-delta are
+            parts of three joined frames.
         layer: The model's layer, counted from 1.
-        clusters: The number of units.
+        clusters: The number of units. By default 100, or the lattice's neurons.
         sample: Hours of audio to fit on, drawn from the whole corpus, or `all`. A little is always held out.
         standardize: Give each utterance's features zero mean and unit variance, which removes much of the speaker.
-        iterations: Passes of k-means over the sample.
+        iterations: Passes over the sample.
         sampling: How to balance several corpora or languages.
         seed: Decides the sample and the first centroids.
         device: auto, cpu, cuda or cuda:N.
         precision: Of the model's features. `auto` is bf16 where the device has instructions for it.
         workers: Threads that decode audio.
+        lattice: Fit a Kohonen net with these rows and columns, as in 10x10, in place of k-means.
+        radius: Where its neighbourhood stops shrinking, in lattice steps: 0.4 by default. More gives a smoother map.
+        context: Join each frame with so many 10 ms frames on each side.
     """
-    require_sensible(clusters, sample, iterations, seed)
+    require_sample(sample)
+    quantizer = choose_quantizer(clusters, lattice, radius, iterations, seed)
+    clusters = quantizer.clusters
     devices = choose_devices(device)[:1]
     corpora = [Corpus(location) for location in (corpus if isinstance(corpus, list) else [corpus])]
-    source = open_features(features, layer, standardize)
-    quantizer = KMeans(clusters, iterations, seed)
+    source = open_features(features, layer, standardize, context)
     settings = {
         "corpus": [each.fingerprint for each in corpora],
         "features": source.settings,
-        **asdict(quantizer),
+        "context": context,
+        **quantizer_settings(quantizer),
         "sample": sample,
         "sampling": asdict(sampling),
         "precision": precision,
     }
     if Path(codebook).exists():
         header = read_header(codebook)
-        require_same_settings(codebook, header["settings"], settings)
+        require_same_settings(codebook, LATER_SETTINGS | header["settings"], settings)
         return header["fit"]
 
     rate = source.intake.frame_rate
@@ -80,16 +93,40 @@ def cluster(
     found, fitted_on = quantizer.fit(fitted.numpy(), use_gpu=devices[0].type == "cuda")
     centroids = torch.from_numpy(found)
     fit = {"device": fitted_on, "clusters": clusters, "frames": len(fitted), **held_out_quality(held_out, centroids)}
+    if isinstance(quantizer, Kohonen):
+        fit["topographic_error"] = quantizer.topographic_error(held_out, centroids)
     Codebook.create(centroids, source, settings, fit).save(Path(codebook))
     return fit
 
 
-def require_sensible(clusters: int, sample: float | Literal["all"], iterations: int, seed: int) -> None:
+def require_sample(sample: float | Literal["all"]) -> None:
+    if sample != "all" and not 0 < sample < float("inf"):
+        raise UserError("sample must be a number of hours above 0, or `all`.")
+
+
+def choose_quantizer(
+    clusters: int | None, lattice: str | None, radius: float | None, iterations: int, seed: int
+) -> KMeans | Kohonen:
     require_seed(seed)
-    if not 2 <= clusters <= MAX_UNITS:
-        raise UserError(f"clusters must be from 2 to {MAX_UNITS}, not {clusters}.")
-    if iterations < 1 or (sample != "all" and not 0 < sample < float("inf")):
-        raise UserError("iterations must be at least 1, and sample a number of hours above 0, or `all`.")
+    if iterations < 1:
+        raise UserError("iterations must be at least 1.")
+    if radius is not None and (lattice is None or not 0.01 <= radius < float("inf")):
+        raise UserError("radius is a Kohonen net's, so it needs a lattice, and must be at least 0.01.")
+    quantizer = (
+        KMeans(CLUSTERS if clusters is None else clusters, iterations, seed)
+        if lattice is None
+        else Kohonen(*parse_lattice(lattice), iterations, radius or LAST_RADIUS, seed)
+    )
+    if clusters not in (None, quantizer.clusters):
+        raise UserError(f"A {lattice} lattice has {quantizer.clusters} units, not {clusters}. Set clusters to match.")
+    if not 2 <= quantizer.clusters <= MAX_UNITS:
+        raise UserError(f"clusters must be from 2 to {MAX_UNITS}, not {quantizer.clusters}.")
+    return quantizer
+
+
+def quantizer_settings(quantizer: KMeans | Kohonen) -> dict[str, Any]:
+    """The arguments of `choose_quantizer`, with the defaults filled in."""
+    return {name: getattr(quantizer, name, None) for name in ("clusters", "lattice", "radius", "iterations", "seed")}
 
 
 def held_out_quality(frames: Tensor, centroids: Tensor) -> dict[str, float]:

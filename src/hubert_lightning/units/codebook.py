@@ -28,8 +28,9 @@ def nearest(frames: Tensor, centroids: Tensor) -> Tensor:
     origin = centroids.mean(0)  # measured from here, the products lose fewer digits
     centroids = centroids - origin
     halves = centroids.square().sum(1) / 2
-    chunks = frames.split(ROWS_AT_ONCE)
-    return torch.cat([torch.addmm(halves, chunk - origin, centroids.T, alpha=-1).min(1).indices for chunk in chunks])
+    scores = (torch.addmm(halves, chunk - origin, centroids.T, alpha=-1) for chunk in frames.split(ROWS_AT_ONCE))
+    # NumPy's search is vectorised, and torch's on a CPU is not.
+    return torch.cat([torch.from_numpy(each.numpy().argmin(1)) if each.is_cpu else each.argmin(1) for each in scores])
 
 
 def require_finite(frames: Tensor) -> None:

@@ -6,14 +6,9 @@ import torch
 from torch import Tensor
 
 from hubert_lightning.models.filterbank import log_mel
+from hubert_lightning.models.splicing import neighbours
 
 MEL_BINS, COEFFICIENTS, LIFTER = 23, 13, 22
-
-
-def neighbours(frames: Tensor, reach: int) -> Tensor:
-    """(frames, width) to (frames, width, 2 x reach + 1), with the edge frames repeated."""
-    index = torch.arange(-reach, len(frames) + reach, device=frames.device).clamp(0, len(frames) - 1)
-    return frames[index].unfold(0, 2 * reach + 1, 1)
 
 
 def _differences(frames: Tensor) -> Tensor:

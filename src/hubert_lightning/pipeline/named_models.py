@@ -1,0 +1,48 @@
+"""The models that a recipe names: those that its own stages train, the teacher, and any others."""
+
+from functools import cache
+from pathlib import Path
+
+from hubert_lightning.errors import UserError
+from hubert_lightning.interop.checkpoint import AUTOENCODER, MODEL_FILE
+from hubert_lightning.interop.loading import load_network
+from hubert_lightning.models.autoencoder import AutoencoderConfig
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.pipeline.recipe import TEACHER, Recipe
+from hubert_lightning.units.features import weights_fingerprint
+
+Shape = EncoderConfig | AutoencoderConfig
+
+
+class NamedModels:
+    def __init__(self, recipe: Recipe, teacher: str | None) -> None:
+        self.teacher, self.uses_teacher = teacher, False
+        self.own = [*[AUTOENCODER] * bool(recipe.autoencoder), *recipe.rounds]
+        self.planned: dict[str, Shape] = {}  # by training stage, for later stages and for estimates
+        self._inspect = cache(_inspect)
+
+    def find(self, name: str) -> tuple[str, Shape, str]:
+        """Where a model will be, its shape, and what identifies it."""
+        if f"{name}.train" in self.planned:
+            return f"{name}/{MODEL_FILE}", self.planned[f"{name}.train"], name
+        if name in self.own:
+            raise UserError(f"The model of {name} is needed before that round has been trained. Reorder the rounds.")
+        if name == AUTOENCODER and not Path(name).exists():
+            raise UserError("This recipe trains no autoencoder. Add a section `autoencoder: {}`, or name a model.")
+        if name == TEACHER:
+            if not self.teacher:
+                raise UserError("This recipe starts from a trained model. Give it as --teacher.")
+            name, self.uses_teacher = self.teacher, True
+        location = str(Path(name).resolve()) if Path(name).exists() else name
+        return location, *self._inspect(name)
+
+    def find_encoder(self, name: str) -> tuple[str, EncoderConfig, str]:
+        location, shape, identity = self.find(name)
+        if not isinstance(shape, EncoderConfig):
+            raise UserError(f"Training cannot start from {name}, an autoencoder. Use it as the targets' `features`.")
+        return location, shape, identity
+
+
+def _inspect(model: str) -> tuple[Shape, str]:
+    network = load_network(model)
+    return network.config, weights_fingerprint(network)
