@@ -8,6 +8,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,52 +18,90 @@ from torch.nn import functional
 UNITS = 500
 
 # From audio (rows, samples), a mask (rows, frames) and units (rows, frames), all on the host, to the loss.
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+# With video there follow its frames, the streams that each row keeps, and filterbanks for a peer.
+Loss = Callable[..., Tensor]
 
 
-def ours(device: str, compiled: bool) -> tuple[nn.Module, Loss]:
+def ours(device: str, compiled: bool, size: str, masks_inputs: bool = False) -> tuple[nn.Module, Loss]:
+    from hubert_lightning.models.clip import Clip
     from hubert_lightning.models.config import EncoderConfig
     from hubert_lightning.models.encoder import Encoder
     from hubert_lightning.models.pack import Pack
     from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
+    from hubert_lightning.settings import find_settings, read_settings
 
-    model = Predictor(Encoder(EncoderConfig(layer_drop=0)), ObjectiveConfig(), [UNITS]).to(device)
+    settings = read_settings(find_settings(size, ["models"]))["model"]
+    config = EncoderConfig(**settings["encoder"] | {"layer_drop": 0})
+    model = Predictor(Encoder(config), ObjectiveConfig(**settings.get("objective", {})), [UNITS]).to(device)
     if compiled:
         model.encoder.compile_layers()
 
-    def loss(audio: Tensor, mask: Tensor, units: Tensor) -> Tensor:
-        sums = model(Pack.of(list(audio), mask.flatten().numpy()).to(device), units.view(1, -1).to(device))
+    def loss(audio: Tensor, mask: Tensor, units: Tensor, *visual: Tensor) -> Tensor:
+        clips, hidden = list(map(Clip, audio)), mask.flatten().numpy()
+        if visual:
+            rows = zip(audio, *visual[:2], strict=True)
+            clips = [Clip(sound, video if sees else None, not hears) for sound, video, (hears, sees) in rows]
+        pack = Pack.of(clips, hidden, rate=config.intake.frame_rate, audio_mask=hidden if masks_inputs else None)
+        sums = model(pack.to(device), units.view(1, -1).to(device))
         return sums["loss"] / sums["count"]
 
     return model, loss
 
 
-def transformers(device: str, compiled: bool, attention: str) -> tuple[nn.Module, Loss]:
-    """transformers has no pre-training head for HuBERT, so it gets the fastest one, and no feature penalty."""
+def with_cosine_head(
+    encoder: nn.Module, width: int, embedding_width: int, device: str
+) -> tuple[nn.Module, Callable[[Tensor, Tensor], Tensor]]:
+    """A peer with no pre-training head gets the fastest one, and no feature penalty."""
+    projection, embeddings = nn.Linear(width, embedding_width), nn.Embedding(UNITS, embedding_width)
+
+    def loss(x: Tensor, units: Tensor) -> Tensor:
+        logits = functional.normalize(projection(x), dim=1) @ functional.normalize(embeddings.weight, dim=1).T / 0.1
+        return functional.cross_entropy(logits.float(), units)
+
+    return nn.ModuleList([encoder, projection, embeddings]).to(device), loss
+
+
+def padded(device: str, compiled: bool, size: str) -> tuple[nn.Module, Loss]:
+    from padded_av import Encoder
+
+    encoder = Encoder()
+    model, head = with_cosine_head(encoder, 768, 256, device)
+    if compiled:
+        encoder.compile()
+
+    def loss(*batch: Tensor) -> Tensor:
+        _, mask, units, video, kept, filterbanks = (tensor.to(device) for tensor in batch)
+        return head(encoder(filterbanks, video, kept, mask)[mask], units[mask])
+
+    return model, loss
+
+
+def transformers(device: str, compiled: bool, size: str, attention: str) -> tuple[nn.Module, Loss]:
     from transformers import HubertConfig, HubertModel
 
-    config = HubertConfig(layerdrop=0, activation_dropout=0, feat_proj_dropout=0.1, attn_implementation=attention)
-    encoder, projection, embeddings = HubertModel(config), nn.Linear(768, 256), nn.Embedding(UNITS, 256)
+    large = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
+    large |= {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "hidden_dropout": 0, "attention_dropout": 0}
+    settings = {"base": {"feat_proj_dropout": 0.1}, "large": large}[size]
+    config = HubertConfig(layerdrop=0, activation_dropout=0, attn_implementation=attention, **settings)
+    encoder = HubertModel(config)
     encoder.feature_extractor._requires_grad = False  # spares it a gradient for the waveform
-    model = nn.ModuleList([encoder, projection, embeddings]).to(device)
+    model, head = with_cosine_head(encoder, config.hidden_size, {"base": 256, "large": 768}[size], device)
     if compiled:
         for part in (encoder.feature_extractor, *encoder.encoder.layers):
             part.compile()
 
     def loss(audio: Tensor, mask: Tensor, units: Tensor) -> Tensor:
         audio, mask, units = audio.to(device), mask.to(device), units.to(device)
-        x = projection(encoder(audio, mask_time_indices=mask).last_hidden_state[mask])
-        logits = functional.normalize(x, dim=1) @ functional.normalize(embeddings.weight, dim=1).T / 0.1
-        return functional.cross_entropy(logits.float(), units[mask])
+        return head(encoder(audio, mask_time_indices=mask).last_hidden_state[mask], units[mask])
 
     return model, loss
 
 
-def torchaudio(device: str, compiled: bool) -> tuple[nn.Module, Loss]:
+def torchaudio(device: str, compiled: bool, size: str) -> tuple[nn.Module, Loss]:
     """It draws its own masks, with the same settings."""
-    from torchaudio.models import hubert_pretrain_base
+    from torchaudio import models
 
-    model = hubert_pretrain_base(encoder_layer_drop=0, num_classes=UNITS).to(device)
+    model = getattr(models, f"hubert_pretrain_{size}")(encoder_layer_drop=0, num_classes=UNITS).to(device)
     model.logit_generator.skip_nomask = True
     if compiled:
         for part in (model.wav2vec2.feature_extractor, *model.wav2vec2.encoder.transformer.layers):
@@ -75,10 +114,10 @@ def torchaudio(device: str, compiled: bool) -> tuple[nn.Module, Loss]:
     return model, loss
 
 
-def minimal_hubert(device: str, compiled: bool) -> tuple[nn.Module, Loss]:
+def minimal_hubert(device: str, compiled: bool, size: str) -> tuple[nn.Module, Loss]:
     from minimal_hubert.model import HuBERTPretrain
 
-    model = HuBERTPretrain(UNITS).to(device)
+    model = HuBERTPretrain(UNITS, size).to(device)
     model.encoder.layer_drop = 0.0
     if compiled:
         model.compile()
@@ -89,16 +128,18 @@ def minimal_hubert(device: str, compiled: bool) -> tuple[nn.Module, Loss]:
     return model, loss
 
 
-CONTENDERS: dict[str, Callable[[str, bool], tuple[nn.Module, Loss]]] = {
+CONTENDERS: dict[str, Callable[[str, bool, str], tuple[nn.Module, Loss]]] = {
     "ours": ours,
-    "transformers-eager-attention": lambda device, compiled: transformers(device, compiled, "eager"),
-    "transformers-sdpa": lambda device, compiled: transformers(device, compiled, "sdpa"),
+    "ours-masking-inputs": partial(ours, masks_inputs=True),
+    "transformers-eager-attention": partial(transformers, attention="eager"),
+    "transformers-sdpa": partial(transformers, attention="sdpa"),
     "torchaudio": torchaudio,
     "minimal-hubert": minimal_hubert,
+    "padded": padded,
 }
 
 
-def serve(name: str, device: str, batches: Path) -> None:
+def serve(name: str, size: str, device: str, batches: Path) -> None:
     """Each line of input names a batch and a repeat count. The answer is the seconds per step and the peak bytes."""
     name, *options = name.split("+")
     if "allocator" in options:
@@ -107,7 +148,7 @@ def serve(name: str, device: str, batches: Path) -> None:
         keep_freed_memory()
     torch.manual_seed(0)
     data = torch.load(batches)
-    model, loss = CONTENDERS[name](device, "compiled" in options)
+    model, loss = CONTENDERS[name](device, "compiled" in options, size)
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, betas=(0.9, 0.98), eps=1e-6, fused=True)
     for line in sys.stdin:
@@ -128,4 +169,4 @@ def serve(name: str, device: str, batches: Path) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    serve(*sys.argv[1:4], Path(sys.argv[4]))

@@ -1,10 +1,11 @@
-"""The base training step, ours beside each peer's, in bf16 on the same batches.
+"""The training step, ours beside each peer's, in bf16 on the same batches.
 
-    python benchmarks/step.py CORPUS [--peers "[NAME[+compiled][+allocator], ...]"]
+    python benchmarks/step.py CORPUS [--size base|large|av-base] [--peers "[NAME[+compiled][+allocator], ...]"]
 
 A batch holds neighbours in length order, cropped to the shortest as fairseq does, so no peer computes any padding.
 The batches sit at even quantiles of the corpus's audio by utterance length. `+allocator` lends a peer the malloc
 settings that `hubert fit` uses on a CPU. Layer drop is off for all, as it would only add noise.
+The peer for av-base is `padded`. Of every four rows, one has no audio and one no video.
 """
 
 import json
@@ -24,13 +25,14 @@ from jsonargparse import auto_cli
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.masks import span_mask
-from hubert_lightning.frames import SAMPLE_RATE, count_frames
+from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, VIDEO_RATE, count_frames
+from hubert_lightning.models.audio_visual import stacked_filterbank
 
 MAX_SAMPLES = 250_000
 PEERS = ("transformers-eager-attention", "transformers-sdpa", "torchaudio")
 
 
-def make_batches(corpus: Corpus, count: int, seconds: float) -> list[tuple[torch.Tensor, ...]]:
+def make_batches(corpus: Corpus, count: int, seconds: float, video: bool) -> list[tuple[torch.Tensor, ...]]:
     rng, order, batches = np.random.default_rng(0), np.argsort(corpus.num_samples), []
     audio_so_far = corpus.num_samples[order].cumsum()
     for quantile in (np.arange(count) + 0.5) / count:
@@ -38,15 +40,23 @@ def make_batches(corpus: Corpus, count: int, seconds: float) -> list[tuple[torch
         samples = min(MAX_SAMPLES, int(corpus.num_samples[order[first]]))
         rows = order[first:][: round(seconds * SAMPLE_RATE / samples)]
         audio = np.stack([utterance.audio[:samples] for utterance in corpus.read(rows)])
-        mask = np.stack([span_mask(count_frames(samples), 0.8, 10, rng) for _ in rows])
-        batches.append(tuple(map(torch.from_numpy, (audio, mask, rng.integers(UNITS, size=mask.shape)))))
+        frames = count_frames(samples, VIDEO_RATE if video else FRAME_RATE)
+        mask = np.stack([span_mask(frames, 0.8, 10, rng) for _ in rows])
+        arrays = [audio, mask, rng.integers(UNITS, size=mask.shape)]
+        if video:
+            arrays.append(np.stack([utterance.video[:frames] for utterance in corpus.read(rows, video=True)]))
+            arrays.append(np.arange(len(rows))[:, None] % 4 != [1, 3])
+            arrays.append(np.stack([stacked_filterbank(torch.from_numpy(row)) for row in audio]))
+        batches.append(tuple(map(torch.from_numpy, arrays)))
     return batches
 
 
 @contextmanager
-def worker(python: str, name: str, device: str, batches: Path) -> Iterator[Callable[[int, int], list[float]]]:
+def worker(
+    python: str, name: str, size: str, device: str, batches: Path
+) -> Iterator[Callable[[int, int], list[float]]]:
     here = Path(__file__).parent
-    command = [python, str(here / "contenders.py"), name, device, str(batches)]
+    command = [python, str(here / "contenders.py"), name, size, device, str(batches)]
     environment = os.environ | {"PYTHONPATH": str(here.parent / "src")}
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
@@ -65,6 +75,7 @@ def compare(
     corpus: str,
     peers: tuple[str, ...] = PEERS,
     ours: str = "ours+allocator",
+    size: str = "base",
     device: str = "cpu",
     batches: int = 3,
     seconds: float = 40.0,
@@ -72,16 +83,16 @@ def compare(
     minimal_hubert_python: str = sys.executable,
 ) -> None:
     """Print audio-seconds per second and peak memory. Ours and one peer take turns, after one round to warm up."""
-    data, repeats = make_batches(Corpus(corpus), batches, seconds), 1 if device == "cpu" else 10
+    data, repeats = make_batches(Corpus(corpus), batches, seconds, size == "av-base"), 1 if device == "cpu" else 10
     audio_seconds = sum(audio.numel() for audio, _, _ in data) / SAMPLE_RATE
     print("batches:", ", ".join(f"{len(audio)} x {audio.shape[1] / SAMPLE_RATE:.1f} s" for audio, _, _ in data))
     with tempfile.NamedTemporaryFile() as file:
         torch.save(data, file.name)
-        with worker(sys.executable, ours, device, Path(file.name)) as our_step:
+        with worker(sys.executable, ours, size, device, Path(file.name)) as our_step:
             for peer in peers:
                 python = minimal_hubert_python if peer.startswith("minimal") else sys.executable
                 try:
-                    with worker(python, peer, device, Path(file.name)) as peer_step:
+                    with worker(python, peer, size, device, Path(file.name)) as peer_step:
                         turns = [
                             [[step(batch, repeats) for step in (our_step, peer_step)] for batch in range(batches)]
                             for _ in range(rounds + 1)

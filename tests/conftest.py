@@ -46,3 +46,30 @@ def speech(tmp_path_factory):
     folder = tmp_path_factory.mktemp("speech") / "speech"
     synthesize(folder, minutes=3)
     return folder
+
+
+@pytest.fixture(scope="session")
+def talking(tmp_path_factory):
+    """Manifests train.tsv and valid.tsv of ready crops, with phones.ctm. Each letter is a tone and a bright bar."""
+    import numpy as np
+    from support import TONES, tone_audio
+    from video_helpers import write_video
+
+    folder, rng, phones = tmp_path_factory.mktemp("talking"), np.random.default_rng(0), []
+    for split, count in (("train", 16), ("valid", 4)):
+        rows = ["path\ttext"]
+        for name in (f"{split}{number}" for number in range(count)):
+            letters = rng.permutation(TONES)[:3]
+            bars = 60 + 130 * (np.arange(96) // 24 == np.repeat(letters, 8)[:, None])
+            pictures = (bars[:, :, None] + rng.integers(9, size=(24, 96, 96))).astype(np.uint8)
+            write_video(
+                folder / f"{name}.mkv",
+                pictures,
+                audio=tone_audio(np.repeat(letters, 16), rng),
+                codecs=("libx264", "pcm_s16le"),
+            )
+            rows.append(f"{name}.mkv\t{' '.join('abcd'[letter] for letter in letters)}")
+            phones += [f"{name} 1 {0.32 * place} 0.32 {'abcd'[letter]}" for place, letter in enumerate(letters)]
+        (folder / f"{split}.tsv").write_text("\n".join(rows))
+    (folder / "phones.ctm").write_text("\n".join(phones))
+    return folder

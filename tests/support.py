@@ -33,6 +33,7 @@ TINY = {
     "position_kernel": 8,
     "position_groups": 2,
 }
+TINY_LIPS = TINY | {"frontend": "audio-visual", "resnet_width": 4, "resnet_blocks": 1, "video_shrink": 4}
 NO_DROPOUT = {"input_dropout": 0, "dropout": 0, "attention_dropout": 0, "layer_drop": 0}
 TINY_RECIPE = {
     "model": {"encoder": TINY},

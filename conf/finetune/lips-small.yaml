@@ -2,7 +2,7 @@
 task: ctc
 model:
   optimizer: muon
-  learning_rate: 3.0e-3
+  learning_rate: 6.0e-3
   weight_decay: 0.1
   freeze_steps: 0
   channel_mask_probability: 0

@@ -6,7 +6,8 @@ model:
     frontend_grad_scale: 1
     resnet_width: 16
     resnet_blocks: 1
-    video_shrink: 2
+    video_shrink: 4
+    subtract_still: true
     width: 128
     layers: 3
     heads: 2
@@ -18,10 +19,10 @@ model:
     dropout: 0
     attention_dropout: 0
     layer_drop: 0
-  objective: {head: linear, penalty_weight: 0}
+  objective: {head: linear, unmasked_weight: 1, penalty_weight: 0}
   optimizer: muon
-  learning_rate: 3.0e-3
+  learning_rate: 6.0e-3
   weight_decay: 0.1
   clip_norm: 1
-data: {batch_seconds: 24, pack_seconds: 24, crop_seconds: 4, min_seconds: 1, mask_probability: 0.5, mask_span: 3}
-trainer: {devices: 1, max_steps: 600, checkpoints: {every_minutes: 2}}
+data: {batch_seconds: 24, pack_seconds: 24, crop_seconds: 4, min_seconds: 1, mask_probability: 0.4, mask_span: 3}
+trainer: {devices: 1, max_steps: 700, checkpoints: {every_minutes: 2}}

@@ -35,11 +35,15 @@ def masked_pack(frames, probability=0.8):
     return Pack.of([0.1 * torch.randn(count_samples(count)) for count in frames], np.concatenate(masks))
 
 
-@pytest.mark.parametrize(("size", "millions"), [("base", 95), ("large", 317), ("xlarge", 964)])
+@pytest.mark.parametrize(
+    ("size", "millions"), [("base", 95), ("large", 317), ("xlarge", 964), ("av-base", 103), ("av-large", 325)]
+)
 def test_published_sizes(size, millions):
     model = read_settings(SHIPPED / "models" / f"{size}.yaml")["model"]
     with torch.device("meta"):
-        predictor = Predictor(Encoder(EncoderConfig(**model["encoder"])), ObjectiveConfig(**model["objective"]), [500])
+        predictor = Predictor(
+            Encoder(EncoderConfig(**model["encoder"])), ObjectiveConfig(**model.get("objective", {})), [500]
+        )
     assert round(sum(parameter.numel() for parameter in predictor.parameters()) / 1e6) == millions
 
 
@@ -53,7 +57,13 @@ def test_initialisation_is_the_papers():
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"frontend": "filterbank"}, {"conv_norm": "layer", "standardize_audio": True}]
+    "settings",
+    [
+        {},
+        {"frontend": "filterbank"},
+        {"frontend": "filterbank", "joined_frames": 4},
+        {"conv_norm": "layer", "standardize_audio": True},
+    ],
 )
 def test_a_clip_does_not_depend_on_its_neighbours(settings):
     encoder, short, long = (
@@ -62,7 +72,7 @@ def test_a_clip_does_not_depend_on_its_neighbours(settings):
         5 * torch.randn(160_000),
     )
     (alone,) = encoder.features([short], layer=2)
-    assert alone.shape == (49, 32)
+    assert alone.shape == (25 if "joined_frames" in settings else 49, 32)
     torch.testing.assert_close(encoder.features([long, short, long], layer=2)[1], alone, rtol=0, atol=1e-5)
     torch.testing.assert_close(encoder.features([short], layer=[1, 2])[0][1], alone)
 
@@ -82,6 +92,39 @@ def test_very_short_clips_train(frontend, frames):
 def test_masked_share_is_the_papers(length, probability, share):
     rng = np.random.default_rng(0)
     assert np.mean([span_mask(length, probability, 10, rng) for _ in range(400)]) == pytest.approx(share, abs=0.006)
+
+
+@pytest.mark.parametrize(("num_units", "label_sets"), [([5], [0, 0]), ([5, 9], [0, 1])])
+def test_targets_at_several_layers(num_units, label_sets):
+    pack, units = masked_pack([40, 70], 0.4), torch.randint(5, (len(num_units), 110))
+    objective = ObjectiveConfig(head="linear", layers=[2, 1], penalty_weight=0)
+    predictor = Predictor(Encoder(EncoderConfig(**TINY, **NO_DROPOUT)), objective, num_units)
+    outputs = predictor.encoder.layer_outputs(pack, [2, 1])[pack.masked.index].unbind(1)
+    expected = sum(
+        torch.nn.functional.cross_entropy(head(x), units[number, pack.masked.index], reduction="sum")
+        for head, x, number in zip(predictor.heads, outputs, label_sets, strict=True)
+    )
+    torch.testing.assert_close(predictor(pack, units)["loss"], expected)
+    with pytest.raises(UserError, match="include the last layer"):
+        Predictor(predictor.encoder, ObjectiveConfig(layers=[1]), num_units)
+
+
+def test_recomputing_gives_the_same_loss_and_gradients_and_keeps_less():
+    pack, units = masked_pack([140, 70]), torch.randint(5, (1, 210))
+    config = EncoderConfig(**TINY | {"layers": 6}, frontend="filterbank", ffn_dropout=0.1, layer_drop=0.3)
+    predictor, results, kept = Predictor(Encoder(config), ObjectiveConfig(), [5]), [], [0, 0]
+
+    def count(tensor):
+        kept[predictor.encoder.recomputes] += tensor.nbytes
+        return tensor
+
+    for predictor.encoder.recomputes in (False, True):
+        torch.manual_seed(1)
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            loss = predictor(pack, units)["loss"]
+        results.append([loss, *torch.autograd.grad(loss, list(predictor.parameters()))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert kept[True] < kept[False] / 3
 
 
 def test_weights_and_label_sets_add_up():

@@ -12,6 +12,7 @@ from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.filterbank import FFT_SIZE, PREEMPHASIS, SHORT_HOP
 from hubert_lightning.models.lips import LipFrontend
 from hubert_lightning.models.pack import Pack
+from hubert_lightning.models.precision import no_autocast
 
 BINS, STACKED = 26, 4
 FULL_SCALE = 1 << 15
@@ -54,7 +55,7 @@ class AudioVisualFrontend(nn.Module):
 
     def forward(self, pack: Pack) -> Tensor:
         """(computed frames, width): the audio's half, then the video's. A stream that is left out is all zeros."""
-        with torch.autocast(pack.audio.device.type, enabled=False):
+        with no_autocast(pack.audio.device):
             audio = torch.cat([stacked_filterbank(waveform) for waveform in pack.waveforms])
         audio = torch.where(pack.hidden_audio[:, None], self.audio_mask_vector, audio)[pack.computed.index]
         muted = pack.muted[pack.computed.owner, None] | (not self.config.intake.hears)

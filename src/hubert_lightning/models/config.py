@@ -10,6 +10,8 @@ from hubert_lightning.models.clip import Intake
 Streams = Literal["both", "audio", "lips"]
 
 DROP_RATES = ("input_dropout", "dropout", "attention_dropout", "ffn_dropout", "layer_drop")
+TRAINING_SETTINGS = (*DROP_RATES, "frequency_warp", "frontend_grad_scale")  # they fit any weights
+MAX_WARP = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class EncoderConfig:
     """Blocks in each stage."""
     video_shrink: Literal[1, 2, 4] = 1
     """Each side of the picture is divided by this before the ResNet."""
+    subtract_still: bool = False
+    """Subtract each clip's mean picture, so that a small model sees the movement rather than the face."""
     streams: Streams = "both"
     """What the audio-visual front end attends to. The other stream is zeros."""
     frontend_grad_scale: float = 0.1
@@ -66,6 +70,8 @@ class EncoderConfig:
     """Dropout inside each feed-forward block."""
     layer_drop: float = 0.05
     """Probability of skipping a layer for a whole pack."""
+    frequency_warp: float = 0.0
+    """In training, the filterbank stretches each utterance's spectrum by up to this share, as another speaker would."""
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self) if field.type is int):
@@ -77,6 +83,8 @@ class EncoderConfig:
         for name in DROP_RATES:
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"encoder.{name} must be at least 0 and below 1, not {getattr(self, name)}.")
+        if not 0 <= self.frequency_warp <= MAX_WARP or (self.frequency_warp and self.frontend != "filterbank"):
+            raise UserError(f"encoder.frequency_warp is for the filterbank front end, from 0 to {MAX_WARP}.")
         parts = {"filterbank": self.joined_frames, "audio-visual": 2}.get(self.frontend, 1)
         if self.frontend_width % parts:
             raise UserError(f"encoder.frontend_width must be a multiple of {parts} for the {self.frontend} front end.")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hubert_lightning.models.precision import at_least_fp32
+from hubert_lightning.models.precision import at_least_fp32, no_autocast
 
 
 class CosineHead(nn.Module):
@@ -19,6 +19,6 @@ class CosineHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         projected = at_least_fp32(self.projection(x))
         # The embeddings start close together, and bf16 would round their differences away.
-        with torch.autocast(x.device.type, enabled=False):
+        with no_autocast(x.device):
             embeddings = functional.normalize(self.embeddings, dim=1) / self.temperature
             return functional.normalize(projected, dim=1) @ embeddings.T

@@ -15,6 +15,7 @@ from hubert_lightning.models.precision import compute_dtype
 from hubert_lightning.models.prelu import PReLU
 
 GREY_MEAN, GREY_DEVIATION = 0.421, 0.165
+MOVEMENT_DEVIATION = 0.05
 STAGES = 4
 
 
@@ -53,7 +54,8 @@ class LipFrontend(nn.Module):
         """(computed frames, width), with zeros for the utterances that have no video."""
         weight, mouths = self.projection.weight, pack.mouths
         features = weight.new_zeros(len(pack.computed.index), len(weight), dtype=compute_dtype(weight))
-        if mouths is None or not len(mouths.rows) or not self.config.intake.sees:
+        # One frame alone has no batch statistics.
+        if mouths is None or len(mouths.rows) <= self.training or not self.config.intake.sees:
             return with_zero_gradients(features, self)
         x = functional.max_pool2d(self.stem_activation(self.stem_norm(self._stem(mouths))), 3, 2, 1)
         return features.index_copy_(0, mouths.rows, self.projection(self.trunk(x).permute(0, 2, 3, 1).mean((1, 2))))
@@ -63,7 +65,10 @@ class LipFrontend(nn.Module):
         weight, shrink, sums = self.stem.weight, self.config.video_shrink, mouths.pixels.short()
         for side in (1, 2):
             sums = reduce(torch.add, sums.unflatten(side, (-1, shrink)).unbind(side + 1))
-        white = 255 * shrink**2
-        pixels = sums.to(weight.dtype).sub_(white * GREY_MEAN).div_(white * GREY_DEVIATION).to(compute_dtype(weight))
-        stacks = functional.pad(pixels, (0, 0, 0, 0, 0, 1))[mouths.neighbours]
+        grey = sums.to(weight.dtype).div_(255 * shrink**2)
+        if self.config.subtract_still:
+            pixels = torch.cat([clip - clip.mean(0) for clip in grey.split(mouths.lengths)]).div_(MOVEMENT_DEVIATION)
+        else:
+            pixels = grey.sub_(GREY_MEAN).div_(GREY_DEVIATION)
+        stacks = functional.pad(pixels.to(compute_dtype(weight)), (0, 0, 0, 0, 0, 1))[mouths.neighbours]
         return functional.conv2d(stacks.contiguous(memory_format=torch.channels_last), weight[:, 0], None, 2, 3)

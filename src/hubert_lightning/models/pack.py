@@ -86,6 +86,7 @@ class Mouths(Tensors):
 
     pixels: Tensor
     """(frames, SEEN_SIZE, SEEN_SIZE) uint8."""
+    lengths: list[int]
     rows: Tensor
     """(wanted,) places among the pack's computed frames."""
     neighbours: Tensor
@@ -99,6 +100,7 @@ class Mouths(Tensors):
         inside = owners[near] == owners[near[:, STEM_FRAMES // 2, None]]
         return cls(
             pixels=torch.cat([centre_crop(video) for video in videos if video is not None]),
+            lengths=[len(video) for video in videos if video is not None],
             rows=torch.from_numpy(np.flatnonzero(seen[computed])),
             neighbours=torch.from_numpy(np.where(inside, near - STEM_FRAMES // 2, seen.sum())),
         )

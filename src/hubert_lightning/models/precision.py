@@ -1,5 +1,6 @@
 """Which floating-point type to compute in."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, TypeVar
 
 import torch
@@ -20,6 +21,10 @@ def uses_bf16(device: torch.device, precision: Precision) -> bool:
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device, precision))
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def for_inference(network: Network, device: torch.device, precision: Precision) -> Network:

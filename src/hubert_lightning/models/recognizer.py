@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.gradients import with_zero_gradients
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.models.precision import at_least_fp32
+from hubert_lightning.models.precision import at_least_fp32, no_autocast
 from hubert_lightning.models.vocabulary import Vocabulary
 
 
@@ -23,5 +23,5 @@ class Recognizer(nn.Module):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             x, _ = self.encoder(pack, hidden_channels=hidden_channels)
         x = at_least_fp32(with_zero_gradients(x, self.encoder) if frozen else x)
-        with torch.autocast(x.device.type, enabled=False):  # in bf16, close logits would tie
+        with no_autocast(x.device):  # in bf16, close logits would tie
             return self.head(x).log_softmax(1)

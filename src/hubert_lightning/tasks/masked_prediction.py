@@ -10,7 +10,7 @@ from hubert_lightning.corpus.labels import unit_usage
 from hubert_lightning.data.batch import Batch, Recordings
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.loading import load_encoder
-from hubert_lightning.models.config import DROP_RATES, EncoderConfig
+from hubert_lightning.models.config import TRAINING_SETTINGS, EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.models.windows import map_frames
@@ -42,8 +42,8 @@ class MaskedPrediction(Task):
         Args:
             encoder: The encoder's shape.
             objective: The head and the terms of the loss.
-            init_from: A model whose encoder to start from. Of `encoder`, only the dropout rates and the gradient
-                scale then apply. Heads and optimiser start afresh.
+            init_from: A model whose encoder to start from. Of `encoder`, only the dropout rates, the warp and the
+                gradient scale then apply. Heads and optimiser start afresh.
             optimizer: AdamW, or Muon for the encoder's matrices and AdamW for the rest.
             learning_rate: The peak rate.
             warmup_share: The share of the updates over which the rate rises.
@@ -66,7 +66,7 @@ class MaskedPrediction(Task):
 
     def build(self) -> None:
         if self.init_from:
-            rates = {name: getattr(self.encoder_config, name) for name in (*DROP_RATES, "frontend_grad_scale")}
+            rates = {name: getattr(self.encoder_config, name) for name in TRAINING_SETTINGS}
             encoder = load_encoder(self.init_from).with_settings(**rates).train()
             log.info("Starting from the encoder of %s. The heads, optimiser and step are new.", self.init_from)
         else:

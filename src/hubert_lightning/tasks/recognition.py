@@ -37,6 +37,7 @@ class Regularisation:
     attention_dropout: float = 0.0
     ffn_dropout: float = 0.1
     layer_drop: float = 0.1
+    frequency_warp: float = 0.0
 
 
 class Recognition(Task):
