@@ -90,7 +90,8 @@ def cluster(
         raise UserError(f"{available} frames are too few for {clusters} clusters. Give more audio, or fewer clusters.")
     threads = default_threads(devices) if workers is None else workers
     fitted, held_out = gather(draws, source, source.extractor(devices[0], precision), threads)
-    found, fitted_on = quantizer.fit(fitted.numpy(), use_gpu=devices[0].type == "cuda")
+    with torch.accelerator.device_index(devices[0].index):
+        found, fitted_on = quantizer.fit(fitted.numpy(), use_gpu=devices[0].type == "cuda")
     centroids = torch.from_numpy(found)
     fit = {"device": fitted_on, "clusters": clusters, "frames": len(fitted), **held_out_quality(held_out, centroids)}
     if isinstance(quantizer, Kohonen):

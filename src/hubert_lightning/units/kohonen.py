@@ -12,7 +12,7 @@ from torch import Tensor
 from hubert_lightning.errors import UserError
 from hubert_lightning.units.codebook import ROWS_AT_ONCE, nearest
 
-LAST_RADIUS = 0.4
+LAST_RADIUS, MAX_SIDE = 0.4, 1024
 MIN_STEPS, MAX_BATCH = 40, 1024
 FIRST_SPREAD = 0.01  # of the weights, as a share of the frames' spread
 SHRINKING_SHARE = 0.7  # of the steps, after which the neighbourhood stays as it is
@@ -23,6 +23,8 @@ def parse_lattice(text: str) -> tuple[int, int]:
     """`10x20` is 10 rows of 20 neurons."""
     if not (match := re.fullmatch(r"\s*([1-9]\d*)\s*[xX\u00d7]\s*([1-9]\d*)\s*", text)):
         raise UserError(f"A lattice is its rows and columns, as in 10x10, not {text}.")
+    if max(map(int, match.groups())) > MAX_SIDE:
+        raise UserError(f"A lattice has at most {MAX_SIDE} rows or columns. Choose a smaller one than {text}.")
     return int(match[1]), int(match[2])
 
 
