@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 from itertools import groupby
 
 import numpy as np
@@ -63,10 +64,11 @@ def test_pretraining_lowers_the_error_that_back_propagation_starts_from(tones, u
 
 
 def test_interruptions_in_every_phase_change_nothing(tones, undisturbed, tmp_path):
-    last = max(saved_checkpoints(undisturbed))
+    last, others = max(saved_checkpoints(undisturbed)), set(multiprocessing.active_children())
     for step in (13, 30, 50, last):  # in a machine, as the decoder is made, as the rate decays, and as the rule ends it
         stop = {"trainer": {"callbacks": [spy("Interrupt", step=step - 1, name="SIGTERM")]}}
-        hubert(*arguments(tones, tmp_path, stop), fails=True)
+        hubert(*arguments(tones, tmp_path, stop, {"data": {"workers": int(step == 30)}}), fails=True)
+        assert set(multiprocessing.active_children()) <= others
         assert max(saved_checkpoints(tmp_path)) == step and not (tmp_path / "model.ckpt").exists()
     hubert(*arguments(tones, tmp_path))
     assert_same_weights(tmp_path / "model.ckpt", undisturbed / "model.ckpt")
