@@ -47,6 +47,18 @@ def test_published_sizes(size, millions):
     assert round(sum(parameter.numel() for parameter in predictor.parameters()) / 1e6) == millions
 
 
+def test_the_warp_moves_a_tone_as_a_change_of_pitch_would_and_only_in_training():
+    def loudest(hertz, warp):
+        return int(log_mel(torch.sin(2 * math.pi * hertz * torch.arange(800) / 16_000), 80, warp)[0].argmax())
+
+    assert loudest(900, 0) == loudest(1000, -0.1) < loudest(1000, 0) < loudest(1000, 0.1) == loudest(1100, 0)
+    frontend, pack = (
+        Encoder(EncoderConfig(**TINY, frontend="filterbank", frequency_warp=0.2)).frontend,
+        masked_pack([40], 0),
+    )
+    assert not torch.equal(frontend(pack), frontend(pack)) and torch.equal(frontend.eval()(pack), frontend(pack))
+
+
 def test_initialisation_is_the_papers():
     encoder = Encoder(EncoderConfig(layers=1))
     assert encoder.frontend.convs[1].weight.std().item() == pytest.approx(math.sqrt(2 / (512 * 3)), rel=0.01)

@@ -106,24 +106,13 @@ def test_continue_keeps_the_teachers_encoder_on_two_corpora(finished, tones, tmp
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("recipes/*.yaml")), ids=lambda path: path.stem)
-def test_every_shipped_recipe_plans(path, finished, speech, tmp_path):
-    arguments = [
-        "run",
-        path.stem,
-        "--train",
-        speech / "train",
-        "--valid",
-        speech / "valid",
-        "--out",
-        tmp_path,
-        "--dry-run",
-        "--json",
-    ]
-    arguments += ["--phones", speech / "valid.phones.ctm"]
-    if path.stem in ("large", "xlarge", "continue"):
+def test_every_shipped_recipe_plans(path, finished, talking, tmp_path):
+    sources = ["--train", talking / "train.tsv", "--valid", talking / "valid.tsv", "--phones", talking / "phones.ctm"]
+    arguments = ["run", path.stem, *sources, "--out", tmp_path, "--dry-run", "--json"]
+    if path.stem in ("large", "xlarge", "continue", "av-large"):
         assert "Give it as --teacher" in refusal(*arguments)
-        assert "no layer 9" in refusal(*arguments, "--teacher", finished[0])
-        arguments += ["--rounds.round1.targets.layer=2"]
+        assert "has no layer" in refusal(*arguments, "--teacher", finished[0])
+        arguments += [f"--rounds.{next(iter(read_settings(path)['rounds']))}.targets.layer=2"]
     estimate = hubert(*arguments, *["--teacher", finished[0]] * ("teacher" in path.read_text())).json
     assert estimate["gpu_hours"]["total"] > 0 and estimate["disk_gb"] > 0 and "assumed" in estimate["basis"]
 

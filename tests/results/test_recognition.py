@@ -128,7 +128,8 @@ def test_the_language_model_is_normalised_and_settles_doubt(tmp_path):
     scores = torch.tensor([[0, 0, 1, 0, 0], [0, 1, 0, 0, 0], [0, 0, 0, 0.45, 0.55]]).clamp_min(1e-6).log()
     assert vocabulary.decode(scores.argmax(1).tolist()) == "a c"
     assert (
-        vocabulary.decode(BeamSearch(vocabulary, 50, tmp_path / "lm.arpa", None, 10, 1, 0).advance(scores, True)) == "a b"
+        vocabulary.decode(BeamSearch(vocabulary, 50, tmp_path / "lm.arpa", None, 10, 1, 0).advance(scores, True))
+        == "a b"
     )
 
 

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import resource
 import shutil
@@ -74,11 +75,24 @@ def test_five_preemptions_keep_two_checkpoints_and_the_milestones(tones, tmp_pat
         assert step == 0 or f"Continuing from step {step}" in log
     assert list(saved_checkpoints(tmp_path / "run")) == [3, 4, 5]
     decoded, read = [], Corpus.read
-    monkeypatch.setattr(Corpus, "read", lambda self, numbers: decoded.append(self.location) or read(self, numbers))
+    monkeypatch.setattr(Corpus, "read", lambda self, *a, **k: decoded.append(self.location) or read(self, *a, **k))
     hubert(*fit_arguments(tones, tmp_path / "run", settings))
     assert decoded.count(tones["train"]) == (12 - 5) * 4 + 1  # Lightning reads one pack ahead
     assert list(saved_checkpoints(tmp_path / "run")) == [3, 6, 9, 12]
     assert_same_weights(tmp_path / "run" / "model.ckpt", tmp_path / "straight" / "model.ckpt")
+
+
+def test_an_error_in_validation_leaves_no_worker_for_the_exit_to_wait_on(tones, tmp_path):
+    valid = shutil.copytree(tones["valid"], tmp_path / "valid")
+    shard = valid / "shard-000001.tar"
+    shard.write_bytes(shard.read_bytes().replace(b"fLaC", b"junk"))
+    settings = {"data": {"valid": str(valid), "workers": 1}, "trainer": {"val_check_interval": 1}}
+    before = set(multiprocessing.active_children())
+    assert "shard-000001.tar is damaged" in refusal(*fit_arguments(tones, tmp_path / "run", settings))
+    left = set(multiprocessing.active_children()) - before
+    for worker in left:
+        worker.kill()
+    assert not left
 
 
 def test_checkpoints_are_saved_by_time_and_pruned(tones, tmp_path):

@@ -64,7 +64,7 @@ def _add_argument(parser: _Parser, parameter: inspect.Parameter, text: str, is_p
         text += f" Default: {parameter.default}."
     options: dict[str, Any] = {"help": text.replace("%", "%%")}
     if kinds == [bool]:
-        options["action"] = argparse.BooleanOptionalAction if parameter.default else "store_true"
+        options["action"] = argparse.BooleanOptionalAction
     else:
         options |= {"type": _converter(kinds), "nargs": "+" if is_list else None}
     if is_positional:

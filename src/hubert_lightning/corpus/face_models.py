@@ -40,7 +40,7 @@ def load_models() -> dict[str, Model]:
         from ai_edge_litert.interpreter import Interpreter
     except ImportError:
         raise UserError(
-            "Finding the mouth in a whole face needs an extra: pip install 'hubert-lightning[faces]'."
+            "Finding the mouth in a whole face needs the `faces` extra: pip install ai-edge-litert."
         ) from None
 
     def load(content: bytes) -> Model:

@@ -194,6 +194,11 @@ class PackedData(LightningDataModule, ABC):
         share = equal_share(len(packs), self.trainer.global_rank, self.trainer.world_size)
         return self._loader(partial(self._whole_utterances, packs), share)
 
+    def on_exception(self, exception: BaseException) -> None:
+        """After a stop during validation, Lightning would leave the training workers, and the exit would wait."""
+        assert self.trainer is not None
+        self.trainer.fit_loop.teardown()
+
     def _training_pack(self, mixture: Mixture, streams: list[Stream], corpora: list[int], number: int) -> Batch:
         stream, position = mixture.locate(number)
         rng = np.random.default_rng([self.seed, CROPS, number])

@@ -94,11 +94,6 @@ class FrameData(PackedData):
         packs_per_pool = round(self.pool_seconds / self.pack_seconds)
         return _Lanes(super().training_packs(), LANES_PER_PACK * self.packs_per_update, packs_per_pool, self.examples)
 
-    def on_exception(self, exception: BaseException) -> None:
-        """After a stop during validation, Lightning would leave the training workers, and the exit would wait."""
-        assert self.trainer is not None
-        self.trainer.fit_loop.teardown()
-
 
 class _Lanes:
     """Packs come from several open pools in turn, so that successive updates hear other speakers and corpora.
