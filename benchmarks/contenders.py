@@ -143,8 +143,9 @@ def serve(name: str, size: str, device: str, batches: Path) -> None:
     """Each line of input names a batch and a repeat count. The answer is the seconds per step and the peak bytes."""
     name, *options = name.split("+")
     if "allocator" in options:
-        from hubert_lightning.allocator import keep_freed_memory
+        from hubert_lightning.allocator import keep_freed_memory, use_huge_pages
 
+        use_huge_pages()
         keep_freed_memory()
     torch.manual_seed(0)
     data = torch.load(batches)

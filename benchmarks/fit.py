@@ -12,7 +12,7 @@ import torch
 from jsonargparse import auto_cli
 from timing import HUBERT, run, timed
 
-from hubert_lightning.allocator import keep_freed_memory
+from hubert_lightning.allocator import keep_freed_memory, use_huge_pages
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.frames import SAMPLE_RATE
@@ -25,6 +25,7 @@ from hubert_lightning.training.tracking import read_metrics
 
 def loader_rate(corpus: str, labels: str) -> float:
     """One thread that keeps freed memory, as in a loader worker, at the paper's pack size."""
+    use_huge_pages()
     keep_freed_memory()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -84,8 +84,8 @@ def compare(
 ) -> None:
     """Print audio-seconds per second and peak memory. Ours and one peer take turns, after one round to warm up."""
     data, repeats = make_batches(Corpus(corpus), batches, seconds, size == "av-base"), 1 if device == "cpu" else 10
-    audio_seconds = sum(audio.numel() for audio, _, _ in data) / SAMPLE_RATE
-    print("batches:", ", ".join(f"{len(audio)} x {audio.shape[1] / SAMPLE_RATE:.1f} s" for audio, _, _ in data))
+    audio_seconds = sum(audio.numel() for audio, *_ in data) / SAMPLE_RATE
+    print("batches:", ", ".join(f"{len(audio)} x {audio.shape[1] / SAMPLE_RATE:.1f} s" for audio, *_ in data))
     with tempfile.NamedTemporaryFile() as file:
         torch.save(data, file.name)
         with worker(sys.executable, ours, size, device, Path(file.name)) as our_step:

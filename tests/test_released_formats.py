@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import soundfile
 import torch
-from support import assert_same_weights, hubert
+from support import assert_same_weights, hubert, refusal
 
 import hubert_lightning
 
@@ -36,3 +36,17 @@ def test_an_interrupted_run_continues_to_the_same_weights(expected, stage):
     result = hubert("run", "recipe.yaml", "--train", "train.tsv", "--valid", "valid.tsv", "--out", "run")
     assert "Continuing from step 2" in result.err
     assert_same_weights("released.ckpt", f"run/{stage}/model.ckpt", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("change", ["model.optimizer=muon", "data.noise.probability=0.5"])
+def test_a_setting_that_is_newer_than_the_run_cannot_change(expected, change):
+    planned, name = Path("run/run.json").read_text(), change.partition("=")[0]
+    sources = ["--train", "train.tsv", "--valid", "valid.tsv", "--out", "run"]
+    assert name in refusal("run", "recipe.yaml", *sources, f"--{change}")
+    assert Path("run/run.json").read_text() == planned
+    data = {"train": "run/corpus/train", "train_labels": "run/round1/units/labels/train"}
+    arguments = ["fit", "--ckpt_path=run/round1/checkpoints/step-0000002.ckpt", "--trainer.max_steps=4"]
+    Path("run/round1/model.ckpt").unlink()
+    assert name in refusal(
+        *arguments, f"--data={json.dumps(data)}", "--trainer.default_root_dir=run/round1", f"--{change}"
+    )

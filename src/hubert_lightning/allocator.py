@@ -1,10 +1,15 @@
-"""Keeping freed memory for the next step, in a process that computes on the CPU."""
+"""Sparing page faults, in a process that computes on the CPU."""
 
 import ctypes
 import os
 import platform
 
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4
+
+
+def use_huge_pages() -> None:
+    """Large tensors then cost fewer faults and address translations. It must come before the first tensor."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def keep_freed_memory() -> None:

@@ -56,24 +56,6 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def require_same_settings(place: object, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    """Refuse to continue work that was begun with other settings, and name them."""
-    if changes := list(_changes(stored, wanted, "")):
-        raise UserError(f"{place} was made with {', '.join(changes[:4])}. Restore that, or choose another output path.")
-
-
-def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
-    """Only stored names count, so that a release may add a setting."""
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        for key in old:
-            yield from _changes(old[key], new.get(key), f"{name}.{key}")
-    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for old_item, new_item in zip(old, new, strict=True):
-            yield from _changes(old_item, new_item, name)
-    elif old != new:
-        yield f"{name[1:]}={str(old)[:60]} (now {str(new)[:60]})"
-
-
 def require_format(place: object, header: Mapping[str, Any], kind: str, version: int) -> None:
     """Refuse a file of another kind, or one written by a later release."""
     if header.get("format") != kind:

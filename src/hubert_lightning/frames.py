@@ -6,6 +6,7 @@ import numpy as np
 
 SAMPLE_RATE = 16_000
 FRAME_RATE = 50
+SHORT_RATE = 100  # of filterbank frames and phone times
 HOP = SAMPLE_RATE // FRAME_RATE
 WINDOW = 400
 VIDEO_RATE = 25

@@ -34,7 +34,7 @@ def crops(tmp_path):
 
 def test_ready_crops_are_kept_by_default_and_stock_webdataset_reads_them(crops, tmp_path):
     corpus = prepare(crops, tmp_path / "corpus", 1)
-    assert corpus.has_video and describe(corpus)["video"] and survey(crops).footage == "crops"
+    assert corpus.has_video and describe(corpus)["video"] and survey(crops, video=True).utterances == len(corpus)
     assert next(corpus.read(range(1))).video is None
     frames = next(corpus.read(range(1), video=True)).video
     assert frames.shape == (25, 96, 96) and frames.dtype == np.uint8 and frames.flags.writeable

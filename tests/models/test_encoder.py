@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import NO_DROPOUT, TINY
+from torch.nn import functional
 from torchaudio.compliance import kaldi
 from torchaudio.functional import compute_deltas
 
@@ -74,6 +75,7 @@ def test_initialisation_is_the_papers():
         {},
         {"frontend": "filterbank"},
         {"frontend": "filterbank", "joined_frames": 4},
+        {"frontend": "filterbank", "mixing": "convolution"},
         {"conv_norm": "layer", "standardize_audio": True},
     ],
 )
@@ -137,6 +139,19 @@ def test_recomputing_gives_the_same_loss_and_gradients_and_keeps_less():
         results.append([loss, *torch.autograd.grad(loss, list(predictor.parameters()))])
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert kept[True] < kept[False] / 3
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=4))
+def test_a_convolution_layer_is_torchs_convolution_on_each_utterance(lengths):
+    config = EncoderConfig(**TINY | NO_DROPOUT, mixing="convolution", norm_first=True)
+    layer, pack, x = Encoder(config).layers[0], masked_pack(lengths), torch.randn(sum(lengths), config.width)
+    weight = layer.convolution.weight.view(config.width, 3, -1).mT
+    sources = functional.gelu(layer.convolution_norm(x)).split(lengths)
+    y = x + torch.cat([functional.conv1d(each.T, weight, layer.convolution.bias, padding=1).T for each in sources])
+    y = y + layer.ffn_out(functional.gelu(layer.ffn_in(layer.ffn_norm(y))))
+    padded = torch.cat([x, torch.randn(3, config.width)])
+    torch.testing.assert_close(layer(padded, pack.frames)[: len(x)], y)
+    torch.testing.assert_close(layer(x, pack.frames, pack.masked)[: len(pack.masked.index)], y[pack.masked.index])
 
 
 def test_weights_and_label_sets_add_up():

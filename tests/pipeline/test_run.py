@@ -109,6 +109,8 @@ def test_continue_keeps_the_teachers_encoder_on_two_corpora(finished, tones, tmp
 def test_every_shipped_recipe_plans(path, finished, talking, tmp_path):
     sources = ["--train", talking / "train.tsv", "--valid", talking / "valid.tsv", "--phones", talking / "phones.ctm"]
     arguments = ["run", path.stem, *sources, "--out", tmp_path, "--dry-run", "--json"]
+    if "small" not in path.stem and path.stem != "demo":
+        arguments += ["--slurm", "example"]
     if path.stem in ("large", "xlarge", "continue", "av-large"):
         assert "Give it as --teacher" in refusal(*arguments)
         assert "has no layer" in refusal(*arguments, "--teacher", finished[0])
@@ -158,6 +160,13 @@ def test_dry_run_writes_scripts_and_starts_nothing(speech, tmp_path):
         ("--trainers.max_steps=1", "unknown setting trainers"),
         ("--model.learning_rate=fast", "learning_rate"),
         ("--data.train=x", "sets data.train itself"),
+        ("--model.encoder=big", "encoder"),
+        ("--model.init_from=[a, b]", "init_from"),
+        ("--model.encoder.video_shrink=2", "not waveform"),
+        ("--rounds.round2.data.masking=inputs", "reads lips"),
+        ("--rounds.round2.data.noise.probability=2", "from 0 to 1"),
+        ("--finetune.model.streams=lips", "cannot use lips"),
+        ("--model.encoder.frontend=video", "No video"),
         ("--teacher=x", "does not use --teacher"),
     ],
 )

@@ -33,7 +33,7 @@ def test_scores_equal_scikit_learns(seed, num_units):
     phones = np.concatenate([[0, 1], rng.integers(6, size=598)])
     units = (phones[::2] + rng.integers(3, size=300)) % num_units
     alignments = Alignments(list("abcdef"), {"x": np.stack([np.arange(600), np.arange(1, 601), phones], 1)})
-    found = scores(count_pairs([UnitSequence("x", units), UnitSequence("other", units)], alignments, num_units)[0])
+    found = scores(count_pairs([UnitSequence("x", units), UnitSequence("other", units)], alignments, num_units))
     table = contingency_matrix(phones, units.repeat(2))
     assert found == pytest.approx(
         {

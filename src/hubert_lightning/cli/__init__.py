@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+from hubert_lightning.allocator import use_huge_pages
 from hubert_lightning.errors import UserError
 from hubert_lightning.ranks import launch_rank
 from hubert_lightning.signals import record_signals
@@ -46,6 +47,7 @@ def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("fit", "stage"):
         record_signals([signal.SIGUSR1])  # SLURM's warning may come while torch is still loading
+    use_huge_pages()
     _log_to_standard_error()
     try:
         _dispatch(name, arguments)

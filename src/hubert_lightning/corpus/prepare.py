@@ -12,7 +12,7 @@ from hubert_lightning.corpus.catalog import Catalog, open_catalog
 from hubert_lightning.corpus.convert import MAX_UTTERANCE_SECONDS, Converter
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.imported_units import import_units
-from hubert_lightning.corpus.video_source import Footage, footage, keeps_video, video_fingerprint
+from hubert_lightning.corpus.video_source import keeps_video, require_footage, video_fingerprint
 from hubert_lightning.corpus.workers import run_jobs, usable_cores
 from hubert_lightning.corpus.writer import Part, ShardWriter, stored_settings
 from hubert_lightning.errors import UserError
@@ -37,18 +37,18 @@ class Survey:
     has_transcripts: bool
     ids: frozenset[str]
     """Empty unless asked for."""
-    footage: Footage | None
-    """What a sample of the files shows: ready crops, which are kept by default, or larger pictures."""
 
 
-def survey(source: Path, max_reject_share: float = MAX_REJECT_SHARE, with_ids: bool = False) -> Survey:
+def survey(
+    source: Path, max_reject_share: float = MAX_REJECT_SHARE, with_ids: bool = False, video: bool = False
+) -> Survey:
     """Check a source and size it up, without decoding or writing anything."""
     with open_catalog(source) as catalog:
         catalog.require_files(max_reject_share)
+        if video:
+            require_footage(catalog)
         ids = frozenset(catalog[number].id for number in range(len(catalog) * with_ids))
-        return Survey(
-            len(catalog), catalog.seconds, catalog.fingerprint, catalog.has_transcripts, ids, footage(catalog)
-        )
+        return Survey(len(catalog), catalog.seconds, catalog.fingerprint, catalog.has_transcripts, ids)
 
 
 def prepare(

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import soxr
 
+from hubert_lightning.changes import require_same_settings
 from hubert_lightning.corpus.audio import encode_flac
 from hubert_lightning.corpus.espeak import Espeak, Voice
 from hubert_lightning.corpus.sentences import make_sentence
 from hubert_lightning.corpus.workers import worker_pool
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json, require_same_settings, write_json
+from hubert_lightning.files import read_json, write_json
 from hubert_lightning.frames import SAMPLE_RATE
 
 log = logging.getLogger(__name__)

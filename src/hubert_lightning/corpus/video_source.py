@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from hubert_lightning.changes import require_same_settings
 from hubert_lightning.corpus.catalog import Catalog
 from hubert_lightning.corpus.face_models import load_models
 from hubert_lightning.corpus.pictures import BadVideo, is_ready_crop, moving_stream, open_container
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import require_same_settings
 
 log = logging.getLogger(__name__)
 
@@ -41,20 +41,24 @@ def keeps_video(catalog: Catalog, wanted: bool | None, corpus: Path, stored: dic
         chosen = stored.get("video", False)
         require_same_settings(corpus, {"video": chosen}, {"video": chosen if wanted is None else wanted})
         return chosen
-    if wanted is False:
-        return False
-    found = footage(catalog)
-    if wanted and not found:
+    if wanted:
+        require_footage(catalog)
+    if wanted is not None:
+        return wanted
+    if (found := footage(catalog)) == "faces":
+        log.info("%s has moving pictures, but only its audio is kept. Add --video to keep the mouth.", catalog.source)
+    return found == "crops"
+
+
+def require_footage(catalog: Catalog) -> None:
+    if not (found := footage(catalog)):
         first = catalog[catalog.probes[0]]
         raise UserError(
             f"No video was found in {catalog.source}: {catalog.root / (first.video or first.path)} is missing or has "
             "no moving pictures. Give video files, or a manifest with a `video` column; or prepare it without video."
         )
-    if wanted and found == "faces":
+    if found == "faces":
         load_models()  # fetched once, and found wanting before anything is written
-    if not wanted and found == "faces":
-        log.info("%s has moving pictures, but only its audio is kept. Add --video to keep the mouth.", catalog.source)
-    return wanted or found == "crops"
 
 
 def video_fingerprint(catalog: Catalog, max_missing_share: float) -> str:

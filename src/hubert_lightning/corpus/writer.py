@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from hubert_lightning.changes import require_same_settings
 from hubert_lightning.corpus.shards import FORMAT_VERSION, INDEX_FILE, METADATA_FILE, sample_key, shard_name
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import (
@@ -19,7 +20,6 @@ from hubert_lightning.files import (
     fingerprint,
     read_json,
     remove_partials,
-    require_same_settings,
     write_json,
 )
 

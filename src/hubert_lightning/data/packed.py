@@ -1,5 +1,6 @@
 """The DataModule that every task shares: which rank reads which pack."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
@@ -22,6 +23,8 @@ from hubert_lightning.data.streams import crop_and_flip, drop_a_stream
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.frames import VIDEO_RATE, count_frames
 from hubert_lightning.models.clip import Clip, Intake
+
+log = logging.getLogger(__name__)
 
 Locations = str | list[str] | None
 MAX_WORKERS = 6
@@ -186,6 +189,9 @@ class PackedData(LightningDataModule, ABC):
         return self._evaluation_loader("valid")
 
     def test_dataloader(self) -> PackLoader:
+        for name, noise in self.noises.items():
+            if noise != SILENCE and not noise.in_evaluation:
+                log.warning("data.%s is for training. To test in it, set data.%s.in_evaluation=true.", name, name)
         return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> PackLoader:

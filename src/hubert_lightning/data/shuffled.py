@@ -11,9 +11,8 @@ from torch import Tensor
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.packed import PackedData
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import FRAME_RATE, count_frames
+from hubert_lightning.frames import FRAME_RATE, SHORT_RATE, count_frames
 from hubert_lightning.models.autoencoder import input_frames
-from hubert_lightning.models.gammatone import SHORT_RATE
 from hubert_lightning.models.pack import Tensors
 
 LANES_PER_PACK = 12  # so that 1, 2, 3, 4 or 6 loader workers never compute the same pool

@@ -24,6 +24,11 @@ from hubert_lightning.models.pack import Pack
 log = logging.getLogger(__name__)
 
 
+def require_masking(masking: str, intake: Intake) -> None:
+    if masking == "inputs" and not intake.sees:
+        raise UserError("data.masking=inputs is for a model that reads lips. Use `features`.")
+
+
 class UnitData(PackedData):
     def __init__(
         self,
@@ -76,8 +81,7 @@ class UnitData(PackedData):
         ]
 
     def serve(self, intake: Intake) -> None:
-        if self.masking == "inputs" and not intake.sees:
-            raise UserError("data.masking=inputs is for a model that reads lips. Use `features`.")
+        require_masking(self.masking, intake)
         super().serve(intake)
 
     @property

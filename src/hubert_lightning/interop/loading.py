@@ -29,7 +29,9 @@ def load_network(model: str) -> Encoder | Bottleneck:
 
 def load_recognizer(model: str) -> Recognizer:
     """A model with a CTC head, in evaluation mode."""
-    if (recognizer := open_model(model).recognizer()) is None:
+    source = open_model(model)
+    if (recognizer := source.recognizer()) is None:
+        source.encoder()  # an autoencoder has none, and says what it is good for
         raise UserError(f"{model} has no recognition head. Give it one with `hubert finetune`.")
     return recognizer
 

@@ -4,13 +4,14 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import VIDEO_RATE
+from hubert_lightning.frames import SHORT_RATE, VIDEO_RATE
 from hubert_lightning.models.clip import Intake
 
 Streams = Literal["both", "audio", "lips"]
 
 DROP_RATES = ("input_dropout", "dropout", "attention_dropout", "ffn_dropout", "layer_drop")
 TRAINING_SETTINGS = (*DROP_RATES, "frequency_warp", "frontend_grad_scale")  # they fit any weights
+RESNET_SETTINGS = ("resnet_width", "resnet_blocks", "video_shrink", "subtract_still")
 MAX_WARP = 0.25
 
 
@@ -50,6 +51,8 @@ class EncoderConfig:
     """Width of the transformer."""
     layers: int = 12
     """Transformer layers."""
+    mixing: Literal["attention", "convolution"] = "attention"
+    """How a layer combines frames. A convolution over three frames learns sooner from a few hours of audio."""
     heads: int = 12
     """Attention heads."""
     ffn_width: int = 3072
@@ -90,6 +93,9 @@ class EncoderConfig:
             raise UserError(f"encoder.frontend_width must be a multiple of {parts} for the {self.frontend} front end.")
         if self.joined_frames != 2 and self.frontend != "filterbank":
             raise UserError(f"encoder.joined_frames is for the filterbank front end, not {self.frontend}.")
+        for name in () if self.has_resnet else RESNET_SETTINGS:
+            if getattr(self, name) != getattr(EncoderConfig, name):
+                raise UserError(f"encoder.{name} is for the video and audio-visual front ends, not {self.frontend}.")
         if not (self.intake.hears or self.intake.sees):
             raise UserError(f"A model with the {self.frontend} front end cannot use {self.streams} alone.")
 
@@ -100,7 +106,7 @@ class EncoderConfig:
     @property
     def intake(self) -> Intake:
         return Intake(
-            frame_rate=VIDEO_RATE if self.has_resnet else 100 // self.joined_frames,
+            frame_rate=VIDEO_RATE if self.has_resnet else SHORT_RATE // self.joined_frames,
             hears=self.frontend != "video" and self.streams != "lips",
             sees=self.has_resnet and self.streams != "audio",
         )

@@ -13,6 +13,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.models.audio_visual import AudioVisualFrontend
 from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.convolution import ConvolutionLayer
 from hubert_lightning.models.dropout import dropout
 from hubert_lightning.models.filterbank import FilterbankFrontend
 from hubert_lightning.models.gradients import with_zero_gradients
@@ -31,6 +32,8 @@ FRONTENDS: dict[str, Callable[[EncoderConfig], nn.Module]] = {
     "audio-visual": AudioVisualFrontend,
 }
 
+LAYERS = {"attention": TransformerLayer, "convolution": ConvolutionLayer}
+
 
 class Encoder(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
@@ -45,7 +48,7 @@ class Encoder(nn.Module):
         self.mask_vector = nn.Parameter(torch.rand(config.width))
         self.position = PositionTerm(config.width, config.position_kernel, config.position_groups)
         self.norm = nn.LayerNorm(config.width)
-        self.layers = nn.ModuleList(TransformerLayer(config) for _ in range(config.layers))
+        self.layers = nn.ModuleList(LAYERS[config.mixing](config) for _ in range(config.layers))
 
     @classmethod
     def from_weights(cls, config: EncoderConfig, weights: dict[str, Tensor]) -> "Encoder":
@@ -148,7 +151,7 @@ class Encoder(nn.Module):
         for number, layer in enumerate(self.layers):
             subset = wanted if number == config.layers - 1 else None
             if skipped and skipped[number]:
-                x = with_zero_gradients(x if subset is None else x.index_select(0, subset.index), layer)
+                x = with_zero_gradients(x if subset is None else x.index_select(0, subset.index), layer.parameters())
             elif self.recomputes and torch.is_grad_enabled():
                 x = checkpoint(layer, x, pack.frames, subset, use_reentrant=False)
             else:

@@ -1,6 +1,7 @@
 """The arithmetic in a training step."""
 
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.convolution import TAPS
 from hubert_lightning.models.lips import STAGES
 from hubert_lightning.models.pack import SEEN_SIZE, STEM_FRAMES, Pack
 
@@ -16,8 +17,9 @@ def training_flops(config: EncoderConfig, pack: Pack) -> float:
         frontend = len(pack.mouths.rows) * _resnet_products(config)
     projection = computed * config.frontend_width * width
     position = frames * config.position_kernel * width**2 / config.position_groups
-    attention = 2 * width * sum(length**2 for length in pack.frames.lengths)
-    layer = frames * (4 * width**2 + 2 * width * config.ffn_width) + attention
+    attention = 4 * frames * width**2 + 2 * width * sum(length**2 for length in pack.frames.lengths)
+    mixing = attention if config.mixing == "attention" else TAPS * frames * width**2
+    layer = mixing + 2 * frames * width * config.ffn_width
     backward = 3 * (projection + position + layer * config.layers * (1 - config.layer_drop))
     return 2 * (backward + frontend * (3 if config.frontend_grad_scale else 1))
 

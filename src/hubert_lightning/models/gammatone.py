@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hubert_lightning.frames import SAMPLE_RATE, count_frames
+from hubert_lightning.frames import SAMPLE_RATE, SHORT_RATE, count_frames
 
 CHANNELS, LOWEST_HZ, HIGHEST_HZ = 40, 150.0, 3750.0
 ORDER, ROOT = 4, 15
-SHORT_RATE = 100  # frames per second
 NARROW_RATE = SAMPLE_RATE // 2
 HOP, WINDOW = NARROW_RATE // SHORT_RATE, round(0.0256 * NARROW_RATE)  # in samples at 8 kHz
 CUTOFF_HZ, CUTOFF_SPREAD_HZ = 3900.0, 25.0

@@ -56,7 +56,7 @@ class LipFrontend(nn.Module):
         features = weight.new_zeros(len(pack.computed.index), len(weight), dtype=compute_dtype(weight))
         # One frame alone has no batch statistics.
         if mouths is None or len(mouths.rows) <= self.training or not self.config.intake.sees:
-            return with_zero_gradients(features, self)
+            return with_zero_gradients(features, self.parameters())
         x = functional.max_pool2d(self.stem_activation(self.stem_norm(self._stem(mouths))), 3, 2, 1)
         return features.index_copy_(0, mouths.rows, self.projection(self.trunk(x).permute(0, 2, 3, 1).mean((1, 2))))
 

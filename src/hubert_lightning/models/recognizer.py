@@ -22,6 +22,6 @@ class Recognizer(nn.Module):
         """(frames, symbols) log probabilities. With `frozen`, only the head learns."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             x, _ = self.encoder(pack, hidden_channels=hidden_channels)
-        x = at_least_fp32(with_zero_gradients(x, self.encoder) if frozen else x)
+        x = at_least_fp32(with_zero_gradients(x, self.encoder.parameters()) if frozen else x)
         with no_autocast(x.device):  # in bf16, close logits would tie
             return self.head(x).log_softmax(1)

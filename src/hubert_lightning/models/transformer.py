@@ -10,19 +10,41 @@ from hubert_lightning.models.dropout import dropout
 from hubert_lightning.models.pack import Frames, with_spare_rows
 
 
-class TransformerLayer(nn.Module):
+class Layer(nn.Module):
+    """What follows the mixing of frames: a residual sum, and a feed-forward block."""
+
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.config = config
+
+    def _add_feed_forward(self) -> None:
+        """Called last, because an optimiser's stored state goes by the order of the parameters."""
+        self.ffn_in = nn.Linear(self.config.width, self.config.ffn_width)
+        self.ffn_out = nn.Linear(self.config.ffn_width, self.config.width)
+        self.ffn_norm = nn.LayerNorm(self.config.width)
+        for linear in (module for module in self.children() if isinstance(module, nn.Linear)):
+            nn.init.normal_(linear.weight, std=0.02)
+            nn.init.zeros_(linear.bias)
+
+    def _finish(self, x: Tensor, mixed: Tensor, norm: nn.LayerNorm) -> Tensor:
+        x = x + dropout(mixed, self.config.dropout, self.training)
+        if self.config.norm_first:
+            return x + self._feed_forward(self.ffn_norm(x))
+        x = norm(x)
+        return self.ffn_norm(x + self._feed_forward(x))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        hidden = dropout(functional.gelu(self.ffn_in(x)), self.config.ffn_dropout, self.training)
+        return dropout(self.ffn_out(hidden), self.config.dropout, self.training)
+
+
+class TransformerLayer(Layer):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config)
         self.qkv = nn.Linear(config.width, 3 * config.width)
         self.attention_out = nn.Linear(config.width, config.width)
         self.attention_norm = nn.LayerNorm(config.width)
-        self.ffn_in = nn.Linear(config.width, config.ffn_width)
-        self.ffn_out = nn.Linear(config.ffn_width, config.width)
-        self.ffn_norm = nn.LayerNorm(config.width)
-        for linear in (self.qkv, self.attention_out, self.ffn_in, self.ffn_out):
-            nn.init.normal_(linear.weight, std=0.02)
-            nn.init.zeros_(linear.bias)
+        self._add_feed_forward()
 
     def forward(self, x: Tensor, frames: Frames, wanted: Frames | None = None) -> Tensor:
         """(frames, width) to the same, or to the `wanted` frames alone. Spare rows may follow the frames."""
@@ -33,17 +55,9 @@ class TransformerLayer(nn.Module):
             rows = with_spare_rows(wanted.index)
             x, q = x.index_select(0, rows), q.index_select(0, rows)
         attended = attend(q, k, v, wanted or frames, frames, config.attention_dropout if self.training else 0.0)
-        x = x + dropout(self.attention_out(attended.flatten(1)), config.dropout, self.training)
-        if config.norm_first:
-            return x + self._feed_forward(self.ffn_norm(x))
-        x = self.attention_norm(x)
-        return self.ffn_norm(x + self._feed_forward(x))
+        return self._finish(x, self.attention_out(attended.flatten(1)), self.attention_norm)
 
     def _bias(self) -> Tensor:
         """Softmax cancels the keys' bias. In released models it has drifted so far that bf16 loses the keys in it."""
         q, k, v = self.qkv.bias.chunk(3)
         return torch.cat([q, torch.zeros_like(k), v])
-
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        hidden = dropout(functional.gelu(self.ffn_in(x)), self.config.ffn_dropout, self.training)
-        return dropout(self.ffn_out(hidden), self.config.dropout, self.training)

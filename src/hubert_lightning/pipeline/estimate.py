@@ -6,12 +6,11 @@ import numpy as np
 import torch
 
 from hubert_lightning.data.masks import span_mask
-from hubert_lightning.frames import FRAME_RATE, MOUTH_SIZE, SAMPLE_RATE, count_frames
+from hubert_lightning.frames import FRAME_RATE, MOUTH_SIZE, SAMPLE_RATE, SHORT_RATE, count_frames
 from hubert_lightning.models.autoencoder import Autoencoder, AutoencoderConfig
 from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.flops import training_flops
-from hubert_lightning.models.gammatone import SHORT_RATE
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.pipeline.named_models import Shape
 from hubert_lightning.pipeline.plan import Plan

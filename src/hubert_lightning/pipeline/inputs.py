@@ -39,7 +39,7 @@ def open_input(name: str, source: str, preparation: Preparation, with_ids: bool 
         identity = _identity(made["source"]["fingerprint"], made)
         ids = frozenset(entry["id"] for entry in (corpus.metadata() if with_ids else ()))
         return Input(name, corpus.location, identity, len(corpus), seconds, corpus.header["transcribed"] > 0, ids, None)
-    found = survey(Path(source), preparation.max_reject_share, with_ids)
+    found = survey(Path(source), preparation.max_reject_share, with_ids, bool(preparation.video))
     location, settings = f"corpus/{name}", asdict(preparation)
     arguments = {"source": str(Path(source).absolute()), "corpus": location, **settings}
     transcribed = found.has_transcripts and preparation.transcripts

@@ -8,7 +8,9 @@ from typing import Any
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.storage import is_url
+from hubert_lightning.data.noise import Noise
 from hubert_lightning.data.packed import listed, packs_per_update
+from hubert_lightning.data.units import require_masking
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.interop.checkpoint import AUTOENCODER, MODEL_FILE
 from hubert_lightning.models.autoencoder import AutoencoderConfig
@@ -67,11 +69,12 @@ class Plan:
         recipe = self.recipe
         units = [*recipe.scored.values()]
         units += [each for own in recipe.rounds.values() if not isinstance(own.targets, str) for each in own.targets]
-        models = [each.fit["model"] for each in recipe.rounds.values()]
+        models = [parse_fit_settings(each.fit, f"{name}.train").model.as_dict() for name, each in recipe.rounds.items()]
         if recipe.finetune:
-            models.append({"init_from": [TEACHER, *recipe.rounds][-1]} | recipe.finetune.model)
-        names = {each.features for each in units} | {model.get("init_from") for model in models}
-        frontends = {model.get("encoder", {}).get("frontend") for model in models if not model.get("init_from")}
+            model = {"init_from": [TEACHER, *recipe.rounds][-1]} | recipe.finetune.model
+            models.append(parse_fit_settings({"task": "ctc", "model": model}, "finetune").model.as_dict())
+        names = {each.features for each in units} | {model["init_from"] for model in models}
+        frontends = {model["encoder"]["frontend"] for model in models if not model["init_from"]}
         others = [self.models.find(name)[1] for name in names if name and name not in (*BUILT_IN, *self.models.own)]
         if recipe.finetune and not recipe.rounds and recipe.finetune.model.get("streams") == "audio":
             return False
@@ -158,11 +161,13 @@ class Plan:
         return folders
 
     def _finetune(self, finetuning: Finetuning) -> None:
-        train, valid = self.train, self.valid
+        train, valid, preparation = self.train, self.valid, self.preparation
+        if finetuning.model.get("streams") == "audio":
+            preparation = replace(preparation, video=False)
         if finetuning.train:
-            train = [open_input("transcribed", finetuning.train, self.preparation)]
+            train = [open_input("transcribed", finetuning.train, preparation)]
         if finetuning.valid:
-            valid = open_input("transcribed-valid", finetuning.valid, self.preparation)
+            valid = open_input("transcribed-valid", finetuning.valid, preparation)
         self._prepare("finetune.prepare", [each for each in (*train, valid) if each not in (*self.train, self.valid)])
         for each in (*train, valid):
             if not each.has_transcripts:
@@ -211,10 +216,10 @@ class Plan:
             location, encoder, settings["model"]["init_from"] = self.models.find_encoder(start)
             fit = merged(fit, {"model": {"init_from": location}})
         self.models.planned[name] = encoder
-        if "objective" in parsed["model"] and isinstance(encoder, EncoderConfig):
-            ObjectiveConfig(**parsed["model"]["objective"]).head_places(len(data["valid_labels"]), encoder)
+        if isinstance(encoder, EncoderConfig):
+            _require_trainable(encoder, parsed, len(data.get("valid_labels", ())))
         for key in ("noise", "overlap"):
-            if sounds := parsed["data"][key]["corpus"]:
+            if sounds := Noise(**parsed["data"][key]).corpus:
                 data[key] = {"corpus": sounds if is_url(sounds) else str(Path(sounds).resolve())}
                 settings["data"][key]["corpus"] = Corpus(sounds).fingerprint
         data |= {"train": [each.location for each in train], "valid": valid.location}
@@ -222,6 +227,14 @@ class Plan:
         self.stages.append(
             Stage(name, "train", [fit], [f"{folder}/{MODEL_FILE}"], settings, [f"{folder}/checkpoints/*.ckpt"])
         )
+
+
+def _require_trainable(encoder: EncoderConfig, fit: dict[str, Any], label_sets: int) -> None:
+    if label_sets:
+        ObjectiveConfig(**fit["model"]["objective"]).head_places(label_sets, encoder)
+        require_masking(fit["data"]["masking"], encoder.intake)
+    else:
+        replace(encoder, streams=encoder.narrowed_to(fit["model"]["streams"]))
 
 
 def _require_suitable(units: Units, model: Shape | None) -> None:

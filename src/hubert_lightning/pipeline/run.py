@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from hubert_lightning.changes import require_same_settings
 from hubert_lightning.data.loaders import accumulation
-from hubert_lightning.data.packed import packs_per_update
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import RUN_FILE, remove_partials, require_same_settings, sole_writer
+from hubert_lightning.files import RUN_FILE, remove_partials, sole_writer
 from hubert_lightning.pipeline.estimate import estimate
 from hubert_lightning.pipeline.jobs import active_jobs, job_names
 from hubert_lightning.pipeline.local import local_devices, run_locally
@@ -20,7 +20,6 @@ from hubert_lightning.pipeline.site import Resources, Site, read_site, resources
 from hubert_lightning.pipeline.stages import Run
 from hubert_lightning.pipeline.status import status
 from hubert_lightning.pipeline.submit import submit, write_scripts
-from hubert_lightning.units.cluster import LATER_SETTINGS
 
 
 def run(
@@ -129,8 +128,10 @@ def _require_even_shares(plan: Plan, site: Site | None) -> None:
             and stage.calls[0]["trainer"].get("accelerator") != "cpu"
         ):
             raise UserError(f"trainer.devices is {devices}, and this machine has {torch.cuda.device_count()} GPUs.")
-        data = stage.settings["data"]
-        accumulation(packs_per_update(data["batch_seconds"], data["pack_seconds"]), devices, data["pack_seconds"])
+        try:
+            accumulation(stage.packs_per_update, devices, stage.settings["data"]["pack_seconds"])
+        except UserError as error:
+            raise UserError(f"{stage.name}: {error}") from None
 
 
 def _reconcile(before: Run, planned: Run, active: dict[str, str]) -> list[str]:
@@ -146,8 +147,5 @@ def _reconcile(before: Run, planned: Run, active: dict[str, str]) -> list[str]:
         elif stage.kind == "evaluate" and stage.settings != wanted[stage.name].settings:
             stale += stage.outputs
         else:
-            stored = dict(stage.settings)
-            if stage.kind == "cluster":
-                stored["targets"] = [LATER_SETTINGS | each for each in stored["targets"]]
-            require_same_settings(f"{stage.name} of {before.folder}", stored, wanted[stage.name].settings)
+            require_same_settings(f"{stage.name} of {before.folder}", stage.settings, wanted[stage.name].settings)
     return stale

@@ -53,11 +53,11 @@ Site = dict[Kind, Resources]
 
 
 def resources_for(stage: Stage, site: Site) -> Resources:
-    """An autoencoder's small update is seldom worth sharing, so it takes no more devices than that has packs."""
+    """Only pre-training's updates are large. Other training takes no more devices than an update has packs."""
     resources = site[stage.kind]
-    if stage.task != "autoencoder":
+    if stage.kind != "train" or stage.task == "pretrain":
         return resources
-    packs = round(stage.settings["data"]["batch_seconds"] / stage.settings["data"]["pack_seconds"])
+    packs = stage.packs_per_update
     nodes = min(resources.nodes, max(1, packs // resources.tasks_per_node))
     return replace(resources, nodes=nodes, gpus=min(resources.gpus, packs))
 

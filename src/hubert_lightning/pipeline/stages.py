@@ -34,6 +34,10 @@ class Stage:
         """What `hubert fit` trains in this stage, if anything."""
         return self.calls[0].get("task", "pretrain") if self.kind == "train" else None
 
+    @property
+    def packs_per_update(self) -> int:
+        return round(self.settings["data"]["batch_seconds"] / self.settings["data"]["pack_seconds"])
+
 
 @dataclass(frozen=True)
 class Run:

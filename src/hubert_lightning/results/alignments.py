@@ -11,8 +11,8 @@ import numpy as np
 from hubert_lightning.corpus.sources.text import line_error, parse_seconds, read_lines
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import fingerprint
+from hubert_lightning.frames import SHORT_RATE
 
-ALIGNMENT_RATE = 100
 UNALIGNED = -1
 MAX_SECONDS = 24 * 3600
 SILENCE = "SIL"
@@ -50,7 +50,7 @@ def read_alignments(path: Path) -> Alignments:
         # ARPAbet's stress digits and Kaldi's marks for a phone's place in its word are not part of the phone.
         phone = re.sub(r"^([A-Z]{2})[012]$", r"\1", re.sub(r"(?<=.)_[BEIS]$", "", phone))
         number = numbers.setdefault(phone, len(numbers))
-        spans[utterance].append((round(start * ALIGNMENT_RATE), round(end * ALIGNMENT_RATE), number))
+        spans[utterance].append((round(start * SHORT_RATE), round(end * SHORT_RATE), number))
     if len(numbers) < 2:
         raise UserError(f"{path} holds fewer than two phones. Give a CTM file ({CTM_COLUMNS}) or TextGrids.")
     alignments = Alignments(list(numbers), {utterance: np.array(sorted(rows)) for utterance, rows in spans.items()})

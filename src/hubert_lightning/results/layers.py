@@ -71,5 +71,5 @@ def sweep(
         centroids, _ = KMeans(clusters, seed=seed).fit(frames.numpy(), use_gpu=where.type == "cuda")
         units = nearest(frames, torch.from_numpy(centroids)).split([len(x) for x in each])
         sequences = (UnitSequence(ids[number], found.numpy()) for number, found in zip(chosen, units, strict=True))
-        rows.append({"layer": layer, **scores(count_pairs(sequences, alignments, clusters, rate)[0], rate)})
+        rows.append({"layer": layer, **scores(count_pairs(sequences, alignments, clusters, rate), rate)})
     return rows

@@ -8,9 +8,9 @@ import numpy as np
 
 from hubert_lightning.corpus.labels import LabelSet, UnitSequence, unit_usage
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import FRAME_RATE
+from hubert_lightning.frames import FRAME_RATE, SHORT_RATE
 from hubert_lightning.results.accuracy import MAPPING_SHARE, frame_accuracy, mapping_part
-from hubert_lightning.results.alignments import ALIGNMENT_RATE, UNALIGNED, Alignments, read_alignments
+from hubert_lightning.results.alignments import UNALIGNED, Alignments, read_alignments
 
 MAX_OVERRUN_SECONDS = 1.0
 
@@ -41,20 +41,20 @@ def evaluate(labels: str, phones: Path, mapping_share: float = MAPPING_SHARE) ->
 def count_labels(labels: LabelSet, aligned: np.ndarray, alignments: Alignments) -> np.ndarray:
     """`count_pairs` over some utterances. With none, counting one gives the message that shows both kinds of id."""
     sequences = labels.read(aligned if len(aligned) else range(1))
-    return count_pairs(sequences, alignments, len(labels.counts), labels.frame_rate)[0]
+    return count_pairs(sequences, alignments, len(labels.counts), labels.frame_rate)
 
 
 def count_pairs(
     sequences: Iterable[UnitSequence], alignments: Alignments, num_units: int, rate: int = FRAME_RATE
-) -> tuple[np.ndarray, int]:
-    """(phones, units) counts of 10 ms frames, for units at `rate`, and the number of utterances counted."""
-    joint, utterances, example = np.zeros((len(alignments.phones), num_units), dtype=int), 0, ""
+) -> np.ndarray:
+    """(phones, units) counts of 10 ms frames, for units at `rate`."""
+    joint, example = np.zeros((len(alignments.phones), num_units), dtype=int), ""
     for sequence in sequences:
         example = sequence.id
         if sequence.id not in alignments.spans:
             continue
-        units = sequence.units.repeat(ALIGNMENT_RATE // rate)
-        aligned, heard = alignments.spans[sequence.id][-1, 1] / ALIGNMENT_RATE, len(units) / ALIGNMENT_RATE
+        units = sequence.units.repeat(SHORT_RATE // rate)
+        aligned, heard = alignments.spans[sequence.id][-1, 1] / SHORT_RATE, len(units) / SHORT_RATE
         if aligned > heard + MAX_OVERRUN_SECONDS:
             raise UserError(
                 f"The phones of {sequence.id} run to {aligned:.1f} s, but its audio ends at {heard:.1f} s. "
@@ -62,13 +62,12 @@ def count_pairs(
             )
         frames = alignments.frames(sequence.id, len(units))
         np.add.at(joint, (frames[frames != UNALIGNED], units[frames != UNALIGNED]), 1)
-        utterances += 1
     if not joint.any():
         raise UserError(
             f"No utterance has phone times: the corpus has ids such as {example}, "
             f"and the alignments {next(iter(alignments.spans))}."
         )
-    return joint, utterances
+    return joint
 
 
 def scores(joint: np.ndarray, rate: int = FRAME_RATE) -> dict[str, float]:

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from hubert_lightning.frames import SAMPLE_RATE, WINDOW
-from hubert_lightning.results.alignments import ALIGNMENT_RATE, Alignments
+from hubert_lightning.frames import SAMPLE_RATE, SHORT_RATE, WINDOW
+from hubert_lightning.results.alignments import Alignments
 from hubert_lightning.results.plots import WIDE_INCHES, new_figure, shortened, to_svg
 
 SECONDS, LEAD_SECONDS = 3.0, 0.15
@@ -32,7 +32,7 @@ class Tier:
     @classmethod
     def of_phones(cls, alignments: Alignments, utterance: str) -> Self:
         rows = alignments.spans[utterance].tolist()
-        spans = [(start / ALIGNMENT_RATE, end / ALIGNMENT_RATE, alignments.phones[phone]) for start, end, phone in rows]
+        spans = [(start / SHORT_RATE, end / SHORT_RATE, alignments.phones[phone]) for start, end, phone in rows]
         return cls("phones", spans, ("#fdebd9", "#f8cfa8"))
 
 

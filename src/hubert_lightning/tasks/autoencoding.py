@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.frames import SHORT_RATE
 from hubert_lightning.interop.checkpoint import AUTOENCODER
 from hubert_lightning.models.autoencoder import Autoencoder, AutoencoderConfig
-from hubert_lightning.models.gammatone import SHORT_RATE
+from hubert_lightning.models.gradients import with_zero_gradients
 from hubert_lightning.tasks.base import Sums, Task
 from hubert_lightning.tasks.plateau import Plateau
 
@@ -120,7 +121,7 @@ class Autoencoding(Task):
             loss = self.network(inputs).sum()
             sums = {"error": loss, "frames": count}
         if self.training and self.trainer.world_size > 1:  # DDP waits for every parameter's gradient
-            loss = loss + 0 * sum(parameter.flatten()[0] for parameter in self._idle_parameters())
+            loss = with_zero_gradients(loss, self._idle_parameters())
         return sums | {"loss": loss, "count": count}
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:

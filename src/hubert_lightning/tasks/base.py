@@ -8,9 +8,9 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
+from hubert_lightning.changes import require_same_settings
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import require_same_settings
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.checkpoint import FORMAT_VERSION, SECTION
 from hubert_lightning.models.clip import Intake
@@ -204,7 +204,7 @@ class Task(LightningModule, ABC):
         metrics = self.metrics({name: total.cpu() for name, total in sums.items()})
         metrics = {f"{split}/{name}": value for name, value in metrics.items()}
         fitting = self.trainer.state.fn == "fit"  # Lightning would then file the metrics one step early
-        self.log_dict(metrics, logger=not fitting, sync_dist=True)
+        self.log_dict(metrics, logger=not fitting and bool(self.loggers), sync_dist=True)
         if fitting and not self.trainer.sanity_checking:
             for logger in self.loggers:
                 logger.log_metrics(metrics, self.global_step)

@@ -39,6 +39,7 @@ NOISE = (
     ".*infer the batch indices",
     ".*args parameter is intended",
     ".*`srun` command is available",
+    "Grad strides do not match bucket view",
 )
 
 

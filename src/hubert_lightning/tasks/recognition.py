@@ -110,6 +110,8 @@ class Recognition(Task):
             encoder = start.with_settings(frontend_grad_scale=scale, streams=streams, **rates).train()
             log.info("Starting from the encoder of %s. The head, optimiser and step are new.", self.init_from)
         else:
+            if self.frontend_grad_scale is not None:
+                rates["frontend_grad_scale"] = self.frontend_grad_scale
             encoder = self._new_encoder(replace(self.encoder_config, **rates))
         self.network = Recognizer(encoder, self.data.vocabulary)
 
@@ -129,6 +131,10 @@ class Recognition(Task):
             {"params": self.network.head.parameters(), "rate_scale": self.head_rate_scale},
         ]
         return make_optimizer(self.optimizer_kind, self.network.encoder, groups, 1e-8, self.weight_decay)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups[:-1]:  # a frozen encoder must not decay
+            group["weight_decay"] = self.weight_decay * (self.global_step >= self.freeze_steps)
 
     def learning_rate_at(self, step: int) -> float:
         return self.learning_rate * three_stages(step, self.trainer.max_steps, *self.stage_shares)

@@ -140,7 +140,8 @@ class Trainer(lightning.Trainer):
                     raise
                 raise UserError(
                     f"Out of memory. Lower data.pack_seconds (now {datamodule.pack_seconds:g}) to a divisor of "
-                    "data.batch_seconds: an update then holds the same amount of audio in more, smaller packs."
+                    "data.batch_seconds: an update then holds the same amount of audio in more, smaller packs. "
+                    "Or set model.recompute=true, which takes longer."
                 ) from error
             if self.is_global_zero and (late := received_signals - {signal.SIGUSR1}):  # too late for a vote
                 raise SystemExit(128 + min(late))

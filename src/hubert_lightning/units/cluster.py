@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from hubert_lightning.changes import require_same_settings
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import MAX_UNITS, unit_usage
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError, require_seed
-from hubert_lightning.files import require_same_settings
 from hubert_lightning.models.precision import Precision
 from hubert_lightning.units.codebook import Codebook, nearest, read_header
 from hubert_lightning.units.features import open_features
@@ -22,7 +22,6 @@ from hubert_lightning.units.reading import default_threads
 from hubert_lightning.units.sample import draw, gather
 
 CLUSTERS = 100
-LATER_SETTINGS = {"lattice": None, "context": 0}  # what a codebook or a run that does not name them was made with
 
 
 def cluster(
@@ -81,7 +80,7 @@ def cluster(
     }
     if Path(codebook).exists():
         header = read_header(codebook)
-        require_same_settings(codebook, LATER_SETTINGS | header["settings"], settings)
+        require_same_settings(codebook, header["settings"], settings)
         return header["fit"]
 
     rate = source.intake.frame_rate

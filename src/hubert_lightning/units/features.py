@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import VIDEO_RATE
+from hubert_lightning.frames import SHORT_RATE, VIDEO_RATE
 from hubert_lightning.interop.loading import load_network
 from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck, input_frames
 from hubert_lightning.models.clip import Clip, Intake
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.filterbank import standardize
-from hubert_lightning.models.gammatone import CHANNELS, SHORT_RATE, gammatone
+from hubert_lightning.models.gammatone import CHANNELS, gammatone
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.precision import Precision, autocast, for_inference
 from hubert_lightning.models.splicing import neighbours, splice

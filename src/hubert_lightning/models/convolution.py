@@ -1,0 +1,29 @@
+"""A layer that combines each frame with its two neighbours, in place of attention."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.pack import Frames, with_spare_rows
+from hubert_lightning.models.transformer import Layer
+
+TAPS = 3
+
+
+class ConvolutionLayer(Layer):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config)
+        self.convolution = nn.Linear(TAPS * config.width, config.width)
+        self.convolution_norm = nn.LayerNorm(config.width)
+        self._add_feed_forward()
+
+    def forward(self, x: Tensor, frames: Frames, wanted: Frames | None = None) -> Tensor:
+        source = functional.gelu(self.convolution_norm(x) if self.config.norm_first else x)
+        owner = functional.pad(frames.owner, (1, len(x) - len(frames.owner) + 1), value=-1)
+        joined = (owner[1:] == owner[:-1])[:, None]  # (rows + 1, 1): whether a row follows on from the one before
+        near = torch.cat([source.roll(1, 0) * joined[:-1], source, source.roll(-1, 0) * joined[1:]], 1)
+        if wanted is not None:
+            rows = with_spare_rows(wanted.index)
+            x, near = x.index_select(0, rows), near.index_select(0, rows)
+        return self._finish(x, self.convolution(near), self.convolution_norm)
