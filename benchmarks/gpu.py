@@ -1,10 +1,11 @@
 """Everything that needs a GPU, from synthetic audio, sized to take under ten minutes. A failed part stops no other.
 
-    python benchmarks/gpu.py [--parts "[check, step, fit, units]"]
+    python benchmarks/gpu.py [--parts "[check, step, fit, units, kohonen]"]
 
 With no GPU it runs the same parts on the CPU at a token size, which tests only this script.
 """
 
+import itertools
 import os
 import sys
 import tempfile
@@ -24,9 +25,10 @@ import torch
 import transformers
 import units
 from jsonargparse import auto_cli
+from timing import HUBERT, run
 
 from hubert_lightning.corpus.prepare import prepare
-from hubert_lightning.pipeline.doctor import check_step
+from hubert_lightning.pipeline.device_checks import MODELS, check_features, check_step
 from hubert_lightning.units.cluster import cluster
 from hubert_lightning.units.label import label
 
@@ -46,8 +48,11 @@ def write_audio(folder: Path, count: int) -> None:
 
 
 def check(folder: Path) -> None:
-    for compiled in (False, True)[: 1 + ON_GPU]:
-        print("compiled:" if compiled else "eager:", check_step(torch.device(DEVICE), compiled), flush=True)
+    print(check_features(torch.device(DEVICE)))
+    for compiled, model in itertools.product((False, True)[: 1 + ON_GPU], MODELS):
+        print(
+            model, "compiled:" if compiled else "eager:", check_step(torch.device(DEVICE), compiled, model), flush=True
+        )
 
 
 def time_step(folder: Path) -> None:
@@ -70,7 +75,12 @@ def time_units(folder: Path) -> None:
     units.compare_labelling(model, str(folder / "corpus"), folder / "layer", folder / "layer-labels", DEVICE)
 
 
-PARTS = {"check": check, "step": time_step, "fit": time_fit, "units": time_units}
+def run_kohonen(folder: Path) -> None:
+    sources = ["--train", folder / "corpus", "--valid", folder / "corpus", "--out", folder / "kohonen"]
+    print(run(*HUBERT, "run", "kohonen-small", *sources, "--data.epoch_steps=10", "--trainer.max_steps=50")[0])
+
+
+PARTS = {"check": check, "step": time_step, "fit": time_fit, "units": time_units, "kohonen": run_kohonen}
 
 
 def main(parts: tuple[str, ...] = tuple(PARTS)) -> None:

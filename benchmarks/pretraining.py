@@ -1,6 +1,6 @@
-"""Whether pre-training pays: `small` with a tenth of the transcripts, pre-trained on all the audio or from scratch.
+"""Whether pre-training pays: a tenth of the transcripts, after one round of `small` on all the audio or from scratch.
 
-    python benchmarks/pretraining.py TRAIN.tsv TEST.tsv OUT [--seeds "[0, 1, 2]"]
+    python benchmarks/pretraining.py TRAIN.tsv TEST.tsv OUT [--seeds "[0, 1, 2]"] [--sides "[from scratch]"]
 
 Each side takes the best of the same fine-tuning settings, chosen with the first seed on other training utterances.
 A seed decides the tenth, the first weights and the batches. Running it again continues.
@@ -23,9 +23,10 @@ from hubert_lightning.units.cluster import cluster
 from hubert_lightning.units.label import label
 
 FINETUNING = {
-    "model": {"optimizer": "muon", "weight_decay": 0.1, "regularisation": {"frequency_warp": 0.1}},
+    "model": {"optimizer": "muon", "weight_decay": 0.1, "regularisation": {"frequency_warp": 0.15, "dropout": 0.1}},
     "data": {"batch_seconds": 20, "pack_seconds": 20},
 }
+SIZE, SIDES = "small-conv", ("pre-trained", "from scratch")
 CHOICES = [(rate, masks) for rate in (1.5e-3, 5e-3) for masks in (0.15, 0.45)]
 
 
@@ -46,19 +47,31 @@ def fit(config: str, folder: Path, *settings: dict[str, Any]) -> dict[str, float
 
 
 def main(
-    train: Path, test: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2), pretraining: int = 2000, steps: int = 600
+    train: Path,
+    test: Path,
+    out: Path,
+    seeds: tuple[int, ...] = (0, 1, 2),
+    sides: tuple[str, ...] = SIDES,
+    pretraining: int = 1000,
+    steps: int = 500,
 ) -> None:
     os.environ.update(OFFLINE)
     audio, scored = (prepare(source, out / source.stem, workers=1).location for source in (train, test))
-    cluster(audio, out / "codebook", standardize=True, sample="all")
+    first_round = read_settings(find_settings("small", ["recipes"]))["rounds"]["round1"]
+    cluster(audio, out / "codebook", **first_round.pop("targets"))
     data = {"train": audio, "train_labels": label(audio, out / "codebook", out / "labels").location}
     development = subset(train, seeds[0], 1, out / "development")
-    encoder = read_settings(find_settings("small", ["models"]))["model"]["encoder"]
+    encoder = read_settings(find_settings(SIZE, ["models"]))["model"]["encoder"]
 
     def wer(side: str, seed: int, choice: tuple[float, float], valid: str) -> float:
         model: dict[str, Any] = {"encoder": encoder}
         if side == "pre-trained":
-            fit("small", out / f"{side}{seed}", {"data": data | {"seed": seed}, "trainer": {"max_steps": pretraining}})
+            fit(
+                SIZE,
+                out / f"{side}{seed}",
+                first_round,
+                {"data": data | {"seed": seed}, "trainer": {"max_steps": pretraining}},
+            )
             model = {"init_from": str(out / f"{side}{seed}")}
         tenth = subset(train, seed, 0, out / f"tenth{seed}")
         settings = {
@@ -69,7 +82,7 @@ def main(
         folder = out / f"{side}{seed}-{choice[0]}-{choice[1]}-{Path(valid).name}"
         return fit("small-ctc", folder, FINETUNING, settings)["valid/wer"]
 
-    for side in ("pre-trained", "from scratch"):
+    for side in sides:
         trials = {choice: round(wer(side, seeds[0], choice, development), 3) for choice in CHOICES}
         print(f"{side}: by rate and mask probability, {trials}", flush=True)
         rates = [wer(side, seed, min(trials, key=trials.__getitem__), scored) for seed in seeds]

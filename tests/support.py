@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from hubert_lightning.cli import main
-from hubert_lightning.corpus.audio import encode_flac
+from hubert_lightning.corpus.audio import encode_flac, limit_peak, stream_audio
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import UnitSequence, unit_usage
 from hubert_lightning.corpus.writer import Sample, ShardWriter
@@ -44,6 +44,10 @@ TINY_RECIPE = {
         "round2": {"targets": {"features": "round1", "layer": 1, "clusters": 6}},
     },
 }
+
+
+def read_audio(path):
+    return limit_peak(np.concatenate(list(stream_audio(path))))
 
 
 def write_corpus(folder, shards, texts=None, languages=("",)):

@@ -8,8 +8,9 @@ import soxr
 from corpus_helpers import chirp, real_data, similarity, write_audio, write_with_ffmpeg
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import read_audio
 
-from hubert_lightning.corpus.audio import encode_flac, read_audio, stream_audio
+from hubert_lightning.corpus.audio import encode_flac, stream_audio
 from hubert_lightning.corpus.pauses import cut_at_pauses
 from hubert_lightning.errors import UserError
 

@@ -6,9 +6,8 @@ import skimage.feature
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import NO_DROPOUT, TINY_LIPS
+from support import NO_DROPOUT, TINY_LIPS, read_audio
 
-from hubert_lightning.corpus.audio import read_audio
 from hubert_lightning.corpus.video import stream_mouths
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames

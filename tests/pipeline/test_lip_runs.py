@@ -6,11 +6,21 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support import NO_DROPOUT, TINY, TINY_LIPS, assert_same_weights, fit_arguments, hubert, hubert_process, refusal
+from support import (
+    NO_DROPOUT,
+    TINY,
+    TINY_LIPS,
+    assert_same_weights,
+    fit_arguments,
+    hubert,
+    hubert_process,
+    read_audio,
+    refusal,
+)
 from video_helpers import write_video
 
 import hubert_lightning
-from hubert_lightning.corpus.audio import encode_flac, read_audio
+from hubert_lightning.corpus.audio import encode_flac
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.corpus.video import stream_mouths
 

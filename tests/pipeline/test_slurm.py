@@ -131,5 +131,6 @@ def test_impossible_resources_are_refused_before_anything_is_queued(command, tmp
 def test_doctor_runs_as_a_job(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines = hubert_process("doctor", "--slurm", tmp_path / "site.yaml").out.splitlines()
-    assert [line.split(",")[0] for line in lines] == ["all-reduce: ok", "FAISS: ok", "training step: ok"]
+    steps = [f"{model} training step" for model in ("HuBERT", "lips", "convolution")]
+    assert [line.split(": ok,")[0] for line in lines] == ["all-reduce", "FAISS", "features", *steps]
     assert "2 ranks" in lines[0]

@@ -148,13 +148,17 @@ def test_two_ranks_unfreeze_the_transformer_together_and_never_the_convolutions(
     model = {
         "init_from": str(tmp_path / "pre"),
         "freeze_steps": 3,
+        "weight_decay": 0.1,
         "channel_mask_probability": 0.3,
         "channel_mask_span": 4,
     }
     hubert_process(*ctc_arguments(corpus, tmp_path, {"model": model, "data": {"batch_seconds": 8}, "trainer": trainer}))
     assert_same_weights(tmp_path / "rank-0.pt", tmp_path / "rank-1.pt")
     start = hubert_lightning.load(tmp_path / "pre").state_dict()
-    for step, learning in ((3, set()), (4, {"projection_norm", "projection", "position", "norm", "layers"})):
+    for step, learning in (
+        (3, set()),
+        (4, {"mask_vector", "projection_norm", "projection", "position", "norm", "layers"}),
+    ):
         now = weights(tmp_path / "checkpoints" / f"step-{step:07d}.ckpt")
         assert {
             name.split(".")[0] for name in start if not torch.equal(start[name], now[f"network.encoder.{name}"])

@@ -22,11 +22,6 @@ class TooShort(BadAudio):
         super().__init__(f"too short ({num_samples} samples at 16 kHz, and a frame needs {WINDOW})")
 
 
-def read_audio(path: Path) -> np.ndarray:
-    """(samples,) float32 in [-1, 1] at 16 kHz, at least one frame long."""
-    return limit_peak(np.concatenate(list(stream_audio(path))))
-
-
 def stream_audio(path: Path, start: float = 0.0, end: float | None = None) -> Iterator[np.ndarray]:
     """Successive blocks of 16 kHz mono float32. Their peaks are not limited, so they may pass 1."""
     try:

@@ -1,9 +1,9 @@
 """`hubert doctor`: checks of what cannot be tested without the user's hardware."""
 
-import copy
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +12,19 @@ import torch
 from lightning.fabric import Fabric
 
 from hubert_lightning import slurm as scheduler
-from hubert_lightning.data.masks import span_mask
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import write_text
-from hubert_lightning.frames import SAMPLE_RATE, count_frames
-from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.models.pack import Pack
-from hubert_lightning.models.precision import autocast
-from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
+from hubert_lightning.pipeline.device_checks import MODELS, check_features, check_step
 from hubert_lightning.pipeline.jobs import script
 from hubert_lightning.pipeline.site import read_site
 from hubert_lightning.training.launch import require_one_task_per_device
 from hubert_lightning.units.kmeans import KMeans, gpu_fault
 
-MAX_BF16_ERROR = 0.05
-
 
 def doctor(
     slurm: str | None = None, devices: int | None = None, nodes: int = 1, overrides: dict[str, Any] | None = None
 ) -> str | None:
-    """Check FAISS on the GPU, an all-reduce over all devices, and a training step, each against the CPU.
+    """Check FAISS on the GPU, an all-reduce over all devices, features and training steps, each against the CPU.
 
     Args:
         slurm: A site. The checks then run as a short job on its training resources, and this waits for it.
@@ -49,7 +41,8 @@ def doctor(
     fabric.launch()
     checks: dict[str, Callable[[], str]] = {"all-reduce": lambda: _all_reduce(fabric)}
     if fabric.is_global_zero:
-        checks |= {"FAISS": lambda: _faiss(on_gpu), "training step": lambda: check_step(fabric.device, compiled=on_gpu)}
+        checks |= {"FAISS": lambda: _faiss(on_gpu), "features": lambda: check_features(fabric.device)}
+        checks |= {f"{model} training step": partial(check_step, fabric.device, on_gpu, model) for model in MODELS}
     failed = []
     for name, check in checks.items():
         try:
@@ -80,41 +73,6 @@ def _faiss(on_gpu: bool) -> str:
         if KMeans(4).fit(points, use_gpu=False)[0].round().sum(0).tolist() != [1] * 4:
             raise RuntimeError("k-means misses four plain clusters")
     return "the GPU agrees with the CPU" if on_gpu else "on the CPU; there is no GPU here"
-
-
-def check_step(device: torch.device, compiled: bool) -> str:
-    """A two-layer base model at the default precision, against float32 on the CPU."""
-    torch.manual_seed(0)
-    rng = np.random.default_rng(0)
-    config = EncoderConfig(layers=2, input_dropout=0, dropout=0, attention_dropout=0, layer_drop=0)
-    reference = Predictor(Encoder(config), ObjectiveConfig(), [100])
-    tested = copy.deepcopy(reference).to(device)
-    if compiled:
-        tested.encoder.compile_layers()
-    waveforms = [0.1 * torch.randn(round(seconds * SAMPLE_RATE)) for seconds in (0.7, 2.3, 1.5)]
-    mask = np.concatenate([span_mask(count_frames(len(each)), 0.8, 10, rng) for each in waveforms])
-    pack, units = Pack.of(waveforms, mask), torch.randint(100, (1, len(mask)))
-    reference(pack, units)["loss"].backward()
-    with autocast(device, "auto"):
-        loss = tested(pack.to(device), units.to(device))["loss"]
-    loss.backward()
-    expected, found = (torch.cat([p.grad.flatten().cpu() for p in model.parameters()]) for model in (reference, tested))  # type: ignore[union-attr]
-    error = float((found - expected).norm() / expected.norm())
-    if not error < MAX_BF16_ERROR:
-        raise RuntimeError(f"the gradient is {error:.1%} away from the CPU's")
-    regularised = Predictor(
-        tested.encoder.with_settings(dropout=0.1, attention_dropout=0.1).train(), ObjectiveConfig(), [100]
-    )
-    if compiled:
-        regularised.encoder.compile_layers()
-    for count in (3, 2):  # with dropout, and in a second shape
-        pack = Pack.of(waveforms[:count], mask[: sum(pack.frames.lengths[:count])])
-        with autocast(device, "auto"):
-            loss = regularised.to(device)(pack.to(device), units.to(device))["loss"]
-        loss.backward()
-    if not torch.nn.utils.get_total_norm(p.grad for p in regularised.parameters() if p.grad is not None).isfinite():
-        raise RuntimeError("the gradient with dropout is not finite")
-    return f"the gradient on {device} is {error:.2%} away from float32 on the CPU"
 
 
 def _as_job(site: str, overrides: dict[str, Any]) -> str:
