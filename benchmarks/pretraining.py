@@ -1,6 +1,6 @@
-"""Whether pre-training pays: a tenth of the transcripts, after one round of `small` on all the audio or from scratch.
+"""Whether pre-training pays: a tenth of the transcripts, after pre-training on all the audio or from scratch.
 
-    python benchmarks/pretraining.py TRAIN.tsv TEST.tsv OUT [--seeds "[0, 1, 2]"] [--sides "[from scratch]"]
+    python benchmarks/pretraining.py TRAIN.tsv TEST.tsv OUT [--seeds "[0, 1, 2]"]
 
 Each side takes the best of the same fine-tuning settings, chosen with the first seed on other training utterances.
 A seed decides the tenth, the first weights and the batches. Running it again continues.
@@ -9,25 +9,41 @@ A seed decides the tenth, the first weights and the batches. Running it again co
 import json
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from jsonargparse import auto_cli
-from timing import OFFLINE
+from timing import HUBERT, run
 
 from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.settings import find_settings, merged, read_settings
-from hubert_lightning.tasks.lightning_cli import run_lightning
 from hubert_lightning.training.tracking import read_metrics
-from hubert_lightning.units.cluster import cluster
-from hubert_lightning.units.label import label
 
-FINETUNING = {
-    "model": {"optimizer": "muon", "weight_decay": 0.1, "regularisation": {"frequency_warp": 0.15, "dropout": 0.1}},
-    "data": {"batch_seconds": 20, "pack_seconds": 20},
+SIZE, SIDES = "small-conv", ("from scratch", "pre-trained")
+UNITS = {"standardize": True, "sample": "all", "iterations": 10}
+PRETRAINING = {
+    "size": SIZE,
+    "data": {"batch_seconds": 30, "pack_seconds": 30},
+    "rounds": {
+        "round1": {"targets": UNITS | {"features": "mfcc", "clusters": 500}, "trainer": {"max_steps": 1100}},
+        "round2": {
+            "targets": UNITS | {"features": "round1", "layer": 10, "clusters": 100},
+            "model": {"init_from": "round1"},
+            "trainer": {"max_steps": 600},
+        },
+    },
 }
-SIZE, SIDES = "small-conv", ("pre-trained", "from scratch")
-CHOICES = [(rate, masks) for rate in (1.5e-3, 5e-3) for masks in (0.15, 0.45)]
+FINETUNING = {
+    "model": {
+        "optimizer": "muon",
+        "weight_decay": 0.1,
+        "channel_mask_probability": 0.4,
+        "regularisation": {"frequency_warp": 0.15, "dropout": 0.1},
+    },
+    "data": {"batch_seconds": 20, "pack_seconds": 20},
+    "trainer": {"max_steps": 800, "val_check_interval": 800},
+}
+CHOICES = [(rate, masks) for rate in (3e-3, 1e-2) for masks in (0.25, 0.5)]
 
 
 def subset(manifest: Path, seed: int, tenth: int, corpus: Path) -> str:
@@ -39,56 +55,49 @@ def subset(manifest: Path, seed: int, tenth: int, corpus: Path) -> str:
     return str(corpus)
 
 
-def fit(config: str, folder: Path, *settings: dict[str, Any]) -> dict[str, float]:
-    if not (folder / "model.ckpt").exists():
-        trainer = {"default_root_dir": str(folder), "val_check_interval": 100_000}
-        run_lightning("fit", [f"--config={config}", f"--config={json.dumps(merged(*settings, {'trainer': trainer}))}"])
-    return read_metrics(folder)[-1]
-
-
-def main(
-    train: Path,
-    test: Path,
-    out: Path,
-    seeds: tuple[int, ...] = (0, 1, 2),
-    sides: tuple[str, ...] = SIDES,
-    pretraining: int = 1000,
-    steps: int = 500,
-) -> None:
-    os.environ.update(OFFLINE)
+def main(train: Path, test: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2), jobs: int = 2) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
     audio, scored = (prepare(source, out / source.stem, workers=1).location for source in (train, test))
-    first_round = read_settings(find_settings("small", ["recipes"]))["rounds"]["round1"]
-    cluster(audio, out / "codebook", **first_round.pop("targets"))
-    data = {"train": audio, "train_labels": label(audio, out / "codebook", out / "labels").location}
     development = subset(train, seeds[0], 1, out / "development")
+    tenths = {seed: subset(train, seed, 0, out / f"tenth{seed}") for seed in seeds}
     encoder = read_settings(find_settings(SIZE, ["models"]))["model"]["encoder"]
+    (out / "recipe.yaml").write_text(json.dumps(PRETRAINING))
 
-    def wer(side: str, seed: int, choice: tuple[float, float], valid: str) -> float:
-        model: dict[str, Any] = {"encoder": encoder}
-        if side == "pre-trained":
-            fit(
-                SIZE,
-                out / f"{side}{seed}",
-                first_round,
-                {"data": data | {"seed": seed}, "trainer": {"max_steps": pretraining}},
-            )
-            model = {"init_from": str(out / f"{side}{seed}")}
-        tenth = subset(train, seed, 0, out / f"tenth{seed}")
-        settings = {
-            "model": model | {"learning_rate": choice[0]},
-            "data": {"train": tenth, "valid": valid, "seed": seed, "mask_probability": choice[1]},
-            "trainer": {"max_steps": steps},
+    def pretrain(seed: int) -> None:
+        sources = ["--train", audio, "--valid", development, "--out", out / f"pre-trained{seed}"]
+        run(*HUBERT, "run", out / "recipe.yaml", *sources, f"--data.seed={seed}")
+
+    def finetune(side: str, seed: int, choice: tuple[float, float]) -> Path:
+        folder = out / f"{side}{seed}-{choice[0]}-{choice[1]}"
+        start = {"init_from": str(out / f"{side}{seed}")} if side == "pre-trained" else {"encoder": encoder}
+        own = {
+            "model": start | {"learning_rate": choice[0]},
+            "data": {"train": tenths[seed], "valid": development, "seed": seed, "mask_probability": choice[1]},
+            "trainer": {"default_root_dir": str(folder)},
         }
-        folder = out / f"{side}{seed}-{choice[0]}-{choice[1]}-{Path(valid).name}"
-        return fit("small-ctc", folder, FINETUNING, settings)["valid/wer"]
+        if not (folder / "model.ckpt").exists():
+            run(*HUBERT, "fit", "--config=small-ctc", f"--config={json.dumps(merged(FINETUNING, own))}")
+        return folder
 
-    for side in sides:
-        trials = {choice: round(wer(side, seeds[0], choice, development), 3) for choice in CHOICES}
-        print(f"{side}: by rate and mask probability, {trials}", flush=True)
-        rates = [wer(side, seed, min(trials, key=trials.__getitem__), scored) for seed in seeds]
-        print(
-            f"{side}: test WER {', '.join(f'{x:.1%}' for x in rates)}; mean {sum(rates) / len(rates):.1%}", flush=True
+    def test_wer(*trial: object) -> float:
+        folder = finetune(*trial)
+        run(
+            *HUBERT, "test", "--ckpt_path", folder, "--data.test", scored, "--trainer.default_root_dir", folder / "test"
         )
+        return read_metrics(folder / "test")[-1]["test/wer"]
+
+    with ThreadPoolExecutor(jobs) as pool:
+        pretrained = pool.map(pretrain, seeds)
+        for side in SIDES:
+            if side == "pre-trained":
+                list(pretrained)
+            folders = [pool.submit(finetune, side, seeds[0], choice) for choice in CHOICES]
+            trials = dict(zip(CHOICES, (read_metrics(each.result())[-1]["valid/wer"] for each in folders), strict=True))
+            print(f"{side}, by rate and masks:", ", ".join(f"{key} {wer:.1%}" for key, wer in trials.items()))
+            tests = [pool.submit(test_wer, side, seed, min(trials, key=trials.__getitem__)) for seed in seeds]
+            rates = [each.result() for each in tests]
+            listed = ", ".join(f"{rate:.1%}" for rate in rates)
+            print(f"{side}: test WER {listed}; mean {sum(rates) / len(rates):.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,7 @@ def test_a_square_may_leave_the_picture(centre, side):
 def test_the_missing_extra_is_named_before_anything_is_written(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
     face_models.load_models.cache_clear()
-    with pytest.raises(UserError, match=r"hubert-lightning\[faces\]"):
+    with pytest.raises(UserError, match="`faces` extra"):
         prepare(write_video(tmp_path / "a.mp4", [np.tile(numbered(5), (2, 3))] * 4), tmp_path / "corpus", video=True)
     assert not (tmp_path / "corpus").exists()
 

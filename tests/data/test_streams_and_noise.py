@@ -129,8 +129,8 @@ def test_noise_comes_from_its_corpus_or_from_other_utterances_at_the_ratio_asked
 
 def test_wavlms_mixing_covers_up_to_half_of_a_share_of_the_utterances(tones):
     settings = {"probability": 0.4, "partial": True, "snr_spread_db": 5}
-    rows = [row[row != 0] for seed in range(60) for row in added(tones[0], "train", seed, **settings)]
+    rows = [np.trim_zeros(row.numpy()) for seed in range(60) for row in added(tones[0], "train", seed, **settings)]
     mixed = [row for row in rows if len(row) > 100]
-    ratios = np.array([-20 * float(row.std().log10()) for row in mixed])
+    ratios = np.array([-20 * np.log10(row.std()) for row in mixed])
     assert len(mixed) / len(rows) == pytest.approx(0.4, abs=0.08) and 6500 < max(map(len, mixed)) <= 8000
     assert -5.7 < ratios.min() < -4 and 4 < ratios.max() < 5.7

@@ -162,7 +162,6 @@ def test_dry_run_writes_scripts_and_starts_nothing(speech, tmp_path):
         ("--data.train=x", "sets data.train itself"),
         ("--model.encoder=big", "encoder"),
         ("--model.init_from=[a, b]", "init_from"),
-        ("--model.encoder.video_shrink=2", "not waveform"),
         ("--rounds.round2.data.masking=inputs", "reads lips"),
         ("--rounds.round2.data.noise.probability=2", "from 0 to 1"),
         ("--finetune.model.streams=lips", "cannot use lips"),

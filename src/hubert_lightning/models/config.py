@@ -11,7 +11,6 @@ Streams = Literal["both", "audio", "lips"]
 
 DROP_RATES = ("input_dropout", "dropout", "attention_dropout", "ffn_dropout", "layer_drop")
 TRAINING_SETTINGS = (*DROP_RATES, "frequency_warp", "frontend_grad_scale")  # they fit any weights
-RESNET_SETTINGS = ("resnet_width", "resnet_blocks", "video_shrink", "subtract_still")
 MAX_WARP = 0.25
 
 
@@ -93,9 +92,6 @@ class EncoderConfig:
             raise UserError(f"encoder.frontend_width must be a multiple of {parts} for the {self.frontend} front end.")
         if self.joined_frames != 2 and self.frontend != "filterbank":
             raise UserError(f"encoder.joined_frames is for the filterbank front end, not {self.frontend}.")
-        for name in () if self.has_resnet else RESNET_SETTINGS:
-            if getattr(self, name) != getattr(EncoderConfig, name):
-                raise UserError(f"encoder.{name} is for the video and audio-visual front ends, not {self.frontend}.")
         if not (self.intake.hears or self.intake.sees):
             raise UserError(f"A model with the {self.frontend} front end cannot use {self.streams} alone.")
 
