@@ -165,6 +165,12 @@ def test_two_ranks_unfreeze_the_transformer_together_and_never_the_convolutions(
         } == learning
 
 
+def test_scores_are_printed_when_no_folder_is_given(model, corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = hubert_process("test", "--ckpt_path", model, "--data.test", corpus)
+    assert "test/wer" in result.out and "no logger" not in result.err and not any(tmp_path.iterdir())
+
+
 def test_finetune_resumes_exactly(model, corpus, tmp_path):
     arguments = [
         "finetune",

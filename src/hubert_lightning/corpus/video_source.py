@@ -55,7 +55,8 @@ def require_footage(catalog: Catalog) -> None:
         first = catalog[catalog.probes[0]]
         raise UserError(
             f"No video was found in {catalog.source}: {catalog.root / (first.video or first.path)} is missing or has "
-            "no moving pictures. Give video files, or a manifest with a `video` column; or prepare it without video."
+            "no moving pictures. Give video files, or a manifest with a `video` column. For the audio alone, "
+            "prepare it without video, or fine-tune with --model.streams=audio."
         )
     if found == "faces":
         load_models()  # fetched once, and found wanting before anything is written

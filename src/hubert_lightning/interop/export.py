@@ -54,13 +54,15 @@ def export(model: str, folder: Path) -> dict[str, Any]:
 
 
 def _check_expressible(model: str, config: EncoderConfig, vocabulary: Vocabulary | None) -> None:
+    if config.mixing != "attention":
+        raise UserError(
+            f"{model} has convolutions where transformers' HuBERT has attention. Use it through hubert_lightning.load."
+        )
     if config.frontend != "waveform":
         raise UserError(
             f"{model} has the {config.frontend} front end, and transformers' HuBERT has only the waveform "
             "convolutions. Use it through hubert_lightning.load, or train with encoder.frontend=waveform."
         )
-    if config.mixing != "attention":
-        raise UserError(f"{model} has convolutions where transformers' HuBERT has attention.")
     if vocabulary and vocabulary.kind == "characters" and "|" in vocabulary.symbols:
         raise UserError(
             f"{model} writes the character |, which transformers' tokenizer reads as the end of a word. "

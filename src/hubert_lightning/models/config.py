@@ -79,7 +79,7 @@ class EncoderConfig:
         for name in (field.name for field in fields(self) if field.type is int):
             if getattr(self, name) < 1:
                 raise UserError(f"encoder.{name} must be at least 1, not {getattr(self, name)}.")
-        for name in ("heads", "position_groups"):
+        for name in ["heads"] * (self.mixing == "attention") + ["position_groups"]:
             if self.width % getattr(self, name):
                 raise UserError(f"encoder.width ({self.width}) must be a multiple of {name} ({getattr(self, name)}).")
         for name in DROP_RATES:

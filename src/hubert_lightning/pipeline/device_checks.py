@@ -39,11 +39,12 @@ def check_step(device: torch.device, compiled: bool, model: str) -> str:
     regularised = Predictor(encoder, ObjectiveConfig(), [UNITS]).to(device)
     optimizer = make_optimizer("muon", encoder, [{"params": regularised.parameters()}], 1e-6, 0.01)
     for count, encoder.recomputes in ((3, False), (2, True)):  # the second has another shape
-        _gradient(regularised, clips[:count], compiled and not encoder.recomputes)
+        if not _gradient(regularised, clips[:count], compiled).isfinite().all():
+            raise RuntimeError("the gradient with dropout is not finite")
         optimizer.step()
         optimizer.zero_grad()
     if not torch.nn.utils.get_total_norm(regularised.parameters()).isfinite():
-        raise RuntimeError("the weights are not finite after steps with dropout")
+        raise RuntimeError("the weights are not finite after Muon's steps")
     return f"the gradient on {device} is {error:.2%} away from float32 on the CPU"
 
 

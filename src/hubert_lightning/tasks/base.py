@@ -204,7 +204,7 @@ class Task(LightningModule, ABC):
         metrics = self.metrics({name: total.cpu() for name, total in sums.items()})
         metrics = {f"{split}/{name}": value for name, value in metrics.items()}
         fitting = self.trainer.state.fn == "fit"  # Lightning would then file the metrics one step early
-        self.log_dict(metrics, logger=not fitting and bool(self.loggers), sync_dist=True)
+        self.log_dict(metrics, logger=False if fitting else None, sync_dist=True)
         if fitting and not self.trainer.sanity_checking:
             for logger in self.loggers:
                 logger.log_metrics(metrics, self.global_step)
