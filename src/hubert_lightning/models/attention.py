@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as fused_attention
 
 from hubert_lightning.models.dropout import Mask
+from hubert_lightning.models.linear import FAST_TYPES
 from hubert_lightning.models.pack import Frames, rounded_length
 
 
@@ -30,10 +31,10 @@ def _attend_one_by_one(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: F
     return torch.cat([fused_attention(q, k, v, dropout_p=dropout)[0].transpose(0, 1) for q, k, v in heads_first])
 
 
-def _heads_first(x: Tensor, scale: float = 1.0) -> Tensor:
-    """(frames, heads, size) to (heads, rounded frames, size), scaled, with zeros after the real frames."""
+def _heads_first(x: Tensor) -> Tensor:
+    """(frames, heads, size) to (heads, rounded frames, size), with zeros after the real frames."""
     padded = x.new_empty(x.shape[1], rounded_length(len(x)), x.shape[2])
-    torch.mul(x.transpose(0, 1), scale, out=padded[:, : len(x)])
+    padded[:, : len(x)] = x.transpose(0, 1)
     padded[:, len(x) :] = 0
     return padded
 
@@ -49,8 +50,18 @@ def _blank(like: Tensor, shape: torch.Size, lengths: list[int]) -> Tensor:
     return blank
 
 
-def _store(target: Tensor, padded: Tensor, scale: float = 1.0) -> None:
-    torch.mul(padded[:, : len(target)].transpose(0, 1), scale, out=target)
+def _store(target: Tensor, padded: Tensor) -> None:
+    target.copy_(padded[:, : len(target)].transpose(0, 1))
+
+
+def _product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    return a.new_empty(len(a), a.shape[1], b.shape[2]).baddbmm_(a, b, beta=0, alpha=scale)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    if scores.dtype == torch.bfloat16 and scores.dtype in FAST_TYPES:  # oneDNN's is faster by more than two copies
+        return scores.to_mkldnn().softmax(2).to_dense()
+    return torch.softmax(scores, 2, out=scores)
 
 
 class _CpuAttention(torch.autograd.Function):
@@ -64,12 +75,12 @@ class _CpuAttention(torch.autograd.Function):
         ctx.shapes, ctx.lengths, ctx.masks = (q.shape, k.shape), (queries, keys), []
         ctx.q_scale, ctx.kept_scale = q.shape[2] ** -0.5, 1 / (1 - dropout)
         for target, *qkv in zip(*map(_split, (output, q, k, v), (queries, queries, keys, keys)), strict=True):
-            q, k, v = map(_heads_first, qkv, (ctx.q_scale, 1.0, 1.0))
-            weights = torch.bmm(q, k.mT)
+            q, k, v = map(_heads_first, qkv)
+            weights = _product(q, k.mT, ctx.q_scale)
             weights[..., len(qkv[1]) :] = -math.inf
-            torch.softmax(weights, 2, out=weights)
+            weights = _softmax(weights)
             mask = Mask.draw(weights.shape, dropout) if dropout else None
-            _store(target, torch.bmm(mask.apply(weights) if mask else weights, v), ctx.kept_scale)
+            _store(target, _product(mask.apply(weights)[0] if mask else weights, v, ctx.kept_scale))
             if any(ctx.needs_input_grad):
                 saved += [q, k, v, weights]
                 ctx.masks.append(mask)
@@ -83,11 +94,12 @@ class _CpuAttention(torch.autograd.Function):
         parts = zip(*map(_split, (grad, *grads), (queries, queries, keys, keys)), strict=True)
         for number, (output_grad, q_grad, k_grad, v_grad) in enumerate(parts):
             (q, k, v, weights), mask = saved[4 * number : 4 * number + 4], ctx.masks[number]
-            output_grad = _heads_first(output_grad, ctx.kept_scale)
-            _store(v_grad, torch.bmm((mask.apply(weights) if mask else weights).mT, output_grad))
-            scores_grad = torch.bmm(output_grad, v.mT)
-            scores_grad = mask.apply(scores_grad) if mask else scores_grad
+            output_grad = _heads_first(output_grad)
+            kept, scores_grad = weights, _product(output_grad, v.mT, ctx.kept_scale * ctx.q_scale)
+            if mask:
+                kept, scores_grad = mask.apply(kept, scores_grad)
+            _store(v_grad, _product(kept.mT, output_grad, ctx.kept_scale))
             torch.ops.aten._softmax_backward_data(scores_grad, weights, 2, weights.dtype, grad_input=scores_grad)
-            _store(q_grad, torch.bmm(scores_grad, k), ctx.q_scale)
+            _store(q_grad, torch.bmm(scores_grad, k))
             _store(k_grad, torch.bmm(scores_grad.mT, q))
         return *grads, None, None, None

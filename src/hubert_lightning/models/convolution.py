@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.linear import Linear
 from hubert_lightning.models.pack import Frames, with_spare_rows
 from hubert_lightning.models.transformer import Layer
 
@@ -14,7 +15,7 @@ TAPS = 3
 class ConvolutionLayer(Layer):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__(config)
-        self.convolution = nn.Linear(TAPS * config.width, config.width)
+        self.convolution = Linear(TAPS * config.width, config.width)
         self.convolution_norm = nn.LayerNorm(config.width)
         self._add_feed_forward()
 

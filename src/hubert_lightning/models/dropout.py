@@ -19,36 +19,39 @@ class Mask(NamedTuple):
     odd: Tensor
     column: Tensor
     shift: Tensor
-    threshold: int
+    last_dropped: int
 
     @classmethod
     def draw(cls, shape: Sequence[int], probability: float) -> "Mask":
         odd, shift = torch.randint(INT16_MIN, -INT16_MIN, (2, *shape[:-1], 1), dtype=torch.int16)
         column = torch.randint(INT16_MIN, -INT16_MIN, (shape[-1],), dtype=torch.int16)
-        return cls(odd | 1, column, shift, INT16_MIN + min(INT16_VALUES - 1, round(probability * INT16_VALUES)))
+        dropped = min(max(round(probability * INT16_VALUES), 1), INT16_VALUES - 1)
+        return cls(odd | 1, column, shift, INT16_MIN + dropped - 1)
 
-    def apply(self, x: Tensor) -> Tensor:
-        """Zero the dropped elements, without rescaling the rest."""
-        keep = (self.odd * self.column).add_(self.shift).ge_(self.threshold)
-        if x.element_size() == keep.element_size():  # an integer product with 0 or 1 spares a conversion
-            return keep.mul_(x.view(keep.dtype)).view(x.dtype)
-        return x * keep
+    def apply(self, *tensors: Tensor) -> list[Tensor]:
+        """Zero the dropped elements of each, without rescaling the rest."""
+        draws, dtype = (self.odd * self.column).add_(self.shift), tensors[0].dtype
+        common = draws.dtype if dtype.itemsize == draws.itemsize else dtype  # choosing among bits spares a conversion
+        select = torch.ops.aten.threshold_backward  # the first where the second is over the third, and otherwise 0
+        return [select(x.view(common), draws.to(common), self.last_dropped).view(dtype) for x in tensors]
 
 
-def dropout(x: Tensor, probability: float, training: bool) -> Tensor:
-    if not training or probability == 0:
-        return x
-    if x.device.type != "cpu":
-        return functional.dropout(x, probability)
-    return _Dropout.apply(x, probability)
+def dropout(x: Tensor, probability: float, training: bool, onto: Tensor | None = None) -> Tensor:
+    """The result is added to `onto`, on a CPU in the pass that rescales it."""
+    if training and probability > 0:
+        if x.is_cpu:
+            return _Dropout.apply(x, probability, onto)
+        x = functional.dropout(x, probability)
+    return x if onto is None else onto + x
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, probability: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, probability: float, onto: Tensor | None) -> Tensor:
         ctx.mask, ctx.scale = Mask.draw(x.shape, probability), 1 / (1 - probability)
-        return ctx.mask.apply(x) * ctx.scale
+        (kept,) = ctx.mask.apply(x)
+        return kept * ctx.scale if onto is None else torch.add(onto, kept, alpha=ctx.scale)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.mask.apply(grad).mul_(ctx.scale), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.mask.apply(grad)[0].mul_(ctx.scale), None, grad if ctx.needs_input_grad[2] else None

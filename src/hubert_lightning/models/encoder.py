@@ -17,6 +17,7 @@ from hubert_lightning.models.convolution import ConvolutionLayer
 from hubert_lightning.models.dropout import dropout
 from hubert_lightning.models.filterbank import FilterbankFrontend
 from hubert_lightning.models.gradients import with_zero_gradients
+from hubert_lightning.models.linear import Linear
 from hubert_lightning.models.lips import LipFrontend
 from hubert_lightning.models.pack import Frames, Pack, with_spare_rows
 from hubert_lightning.models.position import PositionTerm
@@ -44,7 +45,7 @@ class Encoder(nn.Module):
         self.frontend = FRONTENDS[config.frontend](config)
         self.frontend.requires_grad_(config.frontend_grad_scale > 0)
         self.projection_norm = nn.LayerNorm(config.frontend_width) if config.projection_norm else nn.Identity()
-        self.projection = nn.Linear(config.frontend_width, config.width)
+        self.projection = Linear(config.frontend_width, config.width)
         self.mask_vector = nn.Parameter(torch.rand(config.width))
         self.position = PositionTerm(config.width, config.position_kernel, config.position_groups)
         self.norm = nn.LayerNorm(config.width)

@@ -1,7 +1,7 @@
 """The convolutional position term."""
 
 import math
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.nn import functional
 from hubert_lightning.models.pack import Frames
 from hubert_lightning.models.precision import compute_dtype
 
-LENGTH_STEP = 64  # lengths are rounded up to this, so that the convolution library plans for few shapes
+LENGTH_STEP = 64  # lengths are rounded up to this, so that the libraries plan for few shapes
 
 
 class PositionTerm(nn.Module):
@@ -26,40 +26,47 @@ class PositionTerm(nn.Module):
         dtype, kernel = compute_dtype(self.direction), self.direction.shape[-1]
         gap = kernel // 2
         length = math.ceil((len(x) + gap * (len(frames.lengths) - 1)) / LENGTH_STEP) * LENGTH_STEP
+        length += kernel + -length % kernel
         places = frames.index + gap * frames.owner
-        spaced = x.new_zeros(length + kernel - 1, x.shape[1], dtype=dtype).index_copy_(0, places + gap, x.to(dtype))
-        weight = self.direction * (self.gain * self.direction.square().sum((0, 1)).rsqrt())
-        return functional.gelu(
-            _GroupedConv.apply(spaced, weight.to(dtype)).index_select(0, places) + self.bias.to(dtype)
-        )
+        spaced = x.new_zeros(length, x.shape[1], dtype=dtype).index_copy_(0, places + gap, x.to(dtype))
+        scale = self.gain * self.direction.square().sum((0, 1)).rsqrt()
+        # Spectra spread an utterance's rounding errors to its neighbours, which only training can ignore.
+        convolve = _convolve_spectra if scale.requires_grad else _convolve
+        return functional.gelu(convolve(spaced, self.direction, scale).index_select(0, places) + self.bias.to(dtype))
 
 
-def _convolve(x: Tensor, weight: Tensor, padding: int = 0) -> Tensor:
-    """(batch, length, channels) by (out, in per group, taps), channels last throughout."""
-    weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
-    image = x[:, None].permute(0, 3, 1, 2)
-    return functional.conv2d(image, weight, padding=(0, padding), groups=x.shape[2] // weight.shape[1])[:, :, 0].mT
+def _convolve(x: Tensor, direction: Tensor, scale: Tensor) -> Tensor:
+    """(length, width) by (width, channels per group, taps), with a scale for each tap."""
+    weight = (direction * scale)[:, :, None].to(x.dtype, memory_format=torch.channels_last)
+    return functional.conv2d(x[None, None].permute(0, 3, 1, 2), weight, groups=x.shape[1] // weight.shape[1])[0, :, 0].T
 
 
-class _GroupedConv(torch.autograd.Function):
-    """Both gradients are written as forward convolutions, which run several times faster than oneDNN's own."""
+def _convolve_spectra(x: Tensor, direction: Tensor, scale: Tensor) -> Tensor:
+    """The same by overlap-save, in a third of base's operations, all in matrix products. Taps divide the length."""
+    width, size, taps = direction.shape
+    groups, blocks = width // size, len(x) // taps - 1
+    forward, inverse = _fourier_bases(taps, x.device)
+    kernels = (
+        direction.view(groups, size, size, taps).transpose(1, 2).to(x.dtype, memory_format=torch.contiguous_format)
+    )
+    kernels = (forward[:, :taps] * scale[0]).to(x.dtype) @ kernels.reshape(-1, taps).T
+    halves = x.view(-1, taps, width).transpose(0, 1)
+    spectra = forward.to(x.dtype) @ torch.cat([halves[:, :-1], halves[:, 1:]]).flatten(1)
+    # (frequency, the kernel's part, group, the signal's part and block, channel)
+    products = spectra.view(taps, 1, 2 * blocks, groups, size).transpose(2, 3) @ kernels.view(
+        taps, 2, groups, size, size
+    )
+    y = inverse.to(x.dtype) @ products.transpose(2, 3).reshape(4 * taps, -1)
+    return y.view(taps, blocks, width).transpose(0, 1).flatten(0, 1)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _convolve(x[None], weight)[0]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        width, size, taps = weight.shape  # size: channels per group
-        groups, chunks = width // size, len(grad) // LENGTH_STEP
-        grad = grad.contiguous()
-        transposed = weight.view(groups, size, size, taps).transpose(1, 2).flip(3).reshape(width, size, taps)
-        x_grad = _convolve(functional.pad(grad, (0, 0, taps - 1, taps - 1))[None], transposed)[0]
+@cache
+def _fourier_bases(taps: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """From 2 x taps times to each frequency's cosine and sine parts, and from their four products to taps times.
 
-        # Input channels become the batch, chunks of time the channels, and each chunk of `grad` a kernel.
-        windows = x.unfold(0, LENGTH_STEP + taps - 1, LENGTH_STEP).view(chunks, groups, size, -1)
-        windows = windows.permute(2, 3, 1, 0).reshape(size, -1, groups * chunks)
-        kernels = grad.view(chunks, LENGTH_STEP, width).permute(2, 0, 1)
-        return x_grad, _convolve(windows, kernels).permute(2, 0, 1).contiguous()
+    The frequencies lie halfway between the usual ones, so that none is purely real.
+    """
+    angles = torch.outer(torch.arange(taps, dtype=torch.float64) + 0.5, torch.arange(2 * taps)) * math.pi / taps
+    cos, sin = angles.cos(), angles.sin()
+    inverse = torch.stack([cos, sin, -sin, cos], 1).flatten(0, 1)[:, :taps].T / taps
+    return torch.stack([cos, sin], 1).flatten(0, 1).to(device), inverse.contiguous().to(device)

@@ -7,6 +7,7 @@ from torch.nn import functional
 from hubert_lightning.models.attention import attend
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.dropout import dropout
+from hubert_lightning.models.linear import Linear, linear
 from hubert_lightning.models.pack import Frames, with_spare_rows
 
 
@@ -19,30 +20,30 @@ class Layer(nn.Module):
 
     def _add_feed_forward(self) -> None:
         """Called last, because an optimiser's stored state goes by the order of the parameters."""
-        self.ffn_in = nn.Linear(self.config.width, self.config.ffn_width)
-        self.ffn_out = nn.Linear(self.config.ffn_width, self.config.width)
+        self.ffn_in = Linear(self.config.width, self.config.ffn_width)
+        self.ffn_out = Linear(self.config.ffn_width, self.config.width)
         self.ffn_norm = nn.LayerNorm(self.config.width)
-        for linear in (module for module in self.children() if isinstance(module, nn.Linear)):
-            nn.init.normal_(linear.weight, std=0.02)
-            nn.init.zeros_(linear.bias)
+        for layer in (module for module in self.children() if isinstance(module, Linear)):
+            nn.init.normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
 
     def _finish(self, x: Tensor, mixed: Tensor, norm: nn.LayerNorm) -> Tensor:
-        x = x + dropout(mixed, self.config.dropout, self.training)
+        x = dropout(mixed, self.config.dropout, self.training, onto=x)
         if self.config.norm_first:
-            return x + self._feed_forward(self.ffn_norm(x))
+            return self._feed_forward(self.ffn_norm(x), onto=x)
         x = norm(x)
-        return self.ffn_norm(x + self._feed_forward(x))
+        return self.ffn_norm(self._feed_forward(x, onto=x))
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
+    def _feed_forward(self, x: Tensor, onto: Tensor) -> Tensor:
         hidden = dropout(functional.gelu(self.ffn_in(x)), self.config.ffn_dropout, self.training)
-        return dropout(self.ffn_out(hidden), self.config.dropout, self.training)
+        return dropout(self.ffn_out(hidden), self.config.dropout, self.training, onto)
 
 
 class TransformerLayer(Layer):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__(config)
-        self.qkv = nn.Linear(config.width, 3 * config.width)
-        self.attention_out = nn.Linear(config.width, config.width)
+        self.qkv = Linear(config.width, 3 * config.width)
+        self.attention_out = Linear(config.width, config.width)
         self.attention_norm = nn.LayerNorm(config.width)
         self._add_feed_forward()
 
@@ -50,7 +51,7 @@ class TransformerLayer(Layer):
         """(frames, width) to the same, or to the `wanted` frames alone. Spare rows may follow the frames."""
         config = self.config
         source = self.attention_norm(x) if config.norm_first else x
-        q, k, v = functional.linear(source, self.qkv.weight, self._bias()).unflatten(1, (3, config.heads, -1)).unbind(1)
+        q, k, v = linear(source, self.qkv.weight, self._bias()).unflatten(1, (3, config.heads, -1)).unbind(1)
         if wanted is not None:
             rows = with_spare_rows(wanted.index)
             x, q = x.index_select(0, rows), q.index_select(0, rows)

@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.linear import convolve, convolves_faster, linear
 from hubert_lightning.models.pack import BLOCK, BLOCK_OVERHANG, Pack
 from hubert_lightning.models.precision import compute_dtype
 
 KERNELS = (10, 3, 3, 3, 3, 2, 2)
 STRIDES = (5, 2, 2, 2, 2, 2, 2)
 BLOCK_LAYERS = 5  # these run on blocks; the rest never look outside their own frame
+SPARE_ROWS = 15  # each layer of three taps then has 2n + 1 rows to make n of
 
 
 class WaveformFrontend(nn.Module):
@@ -35,7 +37,7 @@ class WaveformFrontend(nn.Module):
         return self._later_layers(self._first_layer(pack), pack.frame_blocks)
 
     def _first_layer(self, pack: Pack) -> Tensor:
-        """(16 x blocks, width). Standardisation and GroupNorm are folded into a weight and bias per utterance."""
+        """(16 x blocks + SPARE_ROWS, width). Standardisation and GroupNorm fold into each utterance's weights."""
         conv, dtype = self.convs[0], compute_dtype(self.convs[0].get_parameter("weight"))
         weight = conv.get_parameter("weight")[:, 0].double().expand(len(pack.num_samples), -1, -1)
         bias = weight.new_zeros(weight.shape[:2]) + (conv.get_parameter("bias") if self.config.conv_bias else 0)
@@ -51,7 +53,8 @@ class WaveformFrontend(nn.Module):
         windows = functional.pad(blocks.unfold(1, KERNELS[0], STRIDES[0]), (0, 1), value=1.0)
         weights = torch.cat([weight, bias[..., None]], 2).to(dtype)
         shares = zip(windows.split(pack.blocks_per_utterance), weights, strict=True)
-        return torch.cat([functional.linear(share.flatten(0, 1), weight) for share, weight in shares])
+        rows = [functional.linear(share.flatten(0, 1), weight) for share, weight in shares]
+        return torch.cat([*rows, rows[0].new_zeros(SPARE_ROWS, weights.shape[1])])
 
     def _fold_group_norm(self, pack: Pack, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """A channel's mean and variance over time follow from those of the 10-sample windows, given float64."""
@@ -77,12 +80,13 @@ class WaveformFrontend(nn.Module):
 
 
 def _stride_two(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """(length, width) to (length / 2, width). Seen as pairs of rows, the first two taps are one linear layer."""
-    dtype, pairs = compute_dtype(weight), x.view(-1, 2 * x.shape[1])
-    taps = weight.to(dtype).mT.flatten(1)
+    """(length, width) to (length // 2, width). Seen as pairs of rows, the first two taps are one linear layer."""
     if weight.shape[2] == 2:
-        return functional.linear(pairs, taps, bias)
-    y = _ThreeTaps.apply(pairs.to(dtype), *taps.split(pairs.shape[1], 1))
+        return linear(x.view(-1, 2 * x.shape[1]), weight.mT.flatten(1), bias)
+    if convolves_faster(x[1:], weight):
+        return convolve(x, weight.mT, bias, stride=2)
+    dtype = compute_dtype(weight)
+    y = _ThreeTaps.apply(x.to(dtype), *weight.to(dtype).mT.flatten(1).split(2 * x.shape[1], 1))
     return y if bias is None else y + bias.to(dtype)
 
 
@@ -93,15 +97,19 @@ class _ThreeTaps(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, pairs: Tensor, first_two: Tensor, third: Tensor) -> Tensor:
-        ctx.save_for_backward(pairs, first_two, third)
-        y = pairs @ first_two.T
-        y[:-1].addmm_(pairs[1:, : len(third)], third.T)
-        return y
+    def forward(ctx: Any, x: Tensor, first_two: Tensor, third: Tensor) -> Tensor:
+        ctx.save_for_backward(x, first_two, third)
+        return (_pairs(x) @ first_two.T).addmm_(x[2::2], third.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        pairs, first_two, third = ctx.saved_tensors
-        pairs_grad = grad @ first_two
-        pairs_grad[1:, : len(third)] += grad[:-1] @ third
-        return pairs_grad, grad.T @ pairs, grad[:-1].T @ pairs[1:, : len(third)]
+        x, first_two, third = ctx.saved_tensors
+        x_grad = torch.empty_like(x)
+        x_grad[-1] = 0
+        torch.mm(grad, first_two, out=_pairs(x_grad))
+        x_grad[2::2] += grad @ third
+        return x_grad, grad.T @ _pairs(x), grad.T @ x[2::2]
+
+
+def _pairs(x: Tensor) -> Tensor:
+    return x[:-1].view(-1, 2 * x.shape[1])

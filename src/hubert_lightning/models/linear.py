@@ -1,0 +1,92 @@
+"""Linear layers that run as convolutions on an AVX-512 CPU.
+
+oneDNN's convolutions reach nine tenths of such a CPU's peak. Its bf16 matrix products reach three quarters, and
+MKL's float32 ones under half on AMD.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hubert_lightning.models.precision import compute_dtype, has_fast_bf16
+
+HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+FAST_TYPES = [torch.float32] * HAS_AVX512 + [torch.bfloat16] * (HAS_AVX512 and has_fast_bf16(torch.device("cpu")))
+WIDE = 768
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """(rows, in) by (out, in)."""
+    if convolves_faster(x, weight):
+        return convolve(x, weight[:, None], bias, stride=1)
+    return functional.linear(x, weight, bias)
+
+
+def convolves_faster(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling() and compute_dtype(weight) in FAST_TYPES and len(x) > 0
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+    """(rows, in) by (out, taps, in). The last window must end on the last row."""
+    dtype = compute_dtype(weight)
+    weight = weight.to(dtype, memory_format=torch.contiguous_format)
+    return _Convolution.apply(x.to(dtype).contiguous(), weight, None if bias is None else bias.to(dtype), stride)
+
+
+def _image(rows: Tensor) -> Tensor:
+    """(count, length, channels) as channels-last images of height 1."""
+    return rows.unsqueeze(1).permute(0, 3, 1, 2)
+
+
+def _transposed_convolution(x: Tensor, weight: Tensor, stride: int) -> Tensor:
+    return functional.conv_transpose2d(_image(x[None]), _image(weight), stride=(1, stride))[0, :, 0].T
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.stride = stride
+        return torch.mkldnn_convolution(_image(x[None]), _image(weight), bias, (0, 0), (1, stride), (1, 1), 1)[
+            0, :, 0
+        ].T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), grad, needed = ctx.saved_tensors, grad.contiguous(), ctx.needs_input_grad
+        return (
+            _transposed_convolution(grad, weight, ctx.stride) if needed[0] else None,
+            _weight_gradient(x, grad, weight.shape[1], ctx.stride) if needed[1] else None,
+            grad.sum(0) if needed[2] else None,
+            None,
+        )
+
+
+def _weight_gradient(x: Tensor, grad: Tensor, taps: int, stride: int) -> Tensor:
+    """(out, taps, in). Windows overlap, so the taps are taken a stride at a time, which needs no copy of `x`."""
+    windows = (x[first:].unfold(0, min(stride, taps - first), stride) for first in range(0, taps, stride))
+    parts = [_sum_of_outer_products(grad, each[: len(grad)].mT.flatten(1)) for each in windows]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).unflatten(1, (taps, -1))
+
+
+def _sum_of_outer_products(a: Tensor, b: Tensor) -> Tensor:
+    """a.T @ b. As a convolution it needs the narrower one transposed, which in bf16 pays only if that is wide."""
+    if a.dtype == torch.bfloat16 and min(a.shape[1], b.shape[1]) < WIDE:
+        return a.T @ b
+    if a.shape[1] > b.shape[1]:
+        return _transposed(_sum_of_outer_products(b, a))
+    return _transposed_convolution(_transposed(a), b[:, None], 1)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    """Two copies by narrow strips are faster than one of the whole."""
+    strips = x.unflatten(1, (-1, math.gcd(x.shape[1], 32))).transpose(0, 1).contiguous()
+    return strips.mT.contiguous().view(-1, len(x))

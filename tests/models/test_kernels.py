@@ -1,0 +1,89 @@
+"""Each fast way of computing something, against the plain way."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_encoder import masked_pack
+from torch.nn import functional
+
+from hubert_lightning.models import linear
+from hubert_lightning.models.attention import attend
+from hubert_lightning.models.dropout import Mask, dropout
+from hubert_lightning.models.position import PositionTerm
+
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+needs_avx512 = pytest.mark.skipif(not linear.FAST_TYPES, reason="this CPU uses plain matrix products")
+
+
+def with_gradients(function, inputs, dtype):
+    inputs = [each.to(dtype).requires_grad_() for each in map(torch.clone, inputs)]
+    output = function(*inputs)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    return [each.double() for each in (output, *torch.autograd.grad(output, inputs, weights))]
+
+
+def assert_near(found, exact, tolerance):
+    for ours, theirs in zip(found, exact, strict=True):
+        assert ours.shape == theirs.shape and (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+@needs_avx512
+@given(
+    st.integers(1, 70),
+    *[st.sampled_from([5, 48, linear.WIDE, linear.WIDE + 9])] * 2,
+    st.sampled_from([(1, 1), (3, 2)]),
+    st.sampled_from(linear.FAST_TYPES or [None]),
+)
+def test_products_as_convolutions(rows, inputs, outputs, shape, dtype):
+    torch.manual_seed(0)
+    taps, stride = shape
+    given = [torch.randn((rows - 1) * stride + taps, inputs), torch.randn(outputs, taps, inputs), torch.randn(outputs)]
+    exact = with_gradients(lambda x, w, b: functional.conv1d(x.T, w.mT, b, stride).T, given, torch.float64)
+    assert_near(with_gradients(lambda *each: linear.convolve(*each, stride), given, dtype), exact, TOLERANCES[dtype])
+
+
+@given(st.lists(st.integers(1, 150), min_size=1, max_size=3), st.sampled_from([1, 3, 16, 31, 128]), st.booleans())
+def test_the_position_term_is_torchs_convolution_on_each_utterance(lengths, taps, training):
+    torch.manual_seed(0)
+    term, x = PositionTerm(12, taps, 3).double(), torch.randn(sum(lengths), 12, dtype=torch.float64, requires_grad=True)
+    term.gain.data.uniform_(0.5, 2)
+    weight = term.direction * term.gain / term.direction.norm(dim=(0, 1))
+    plain = [functional.conv1d(each.T, weight, term.bias, padding=taps // 2, groups=3) for each in x.split(lengths)]
+    plain = functional.gelu(torch.cat([each.T[:length] for each, length in zip(plain, lengths, strict=True)]))
+    with torch.set_grad_enabled(training):
+        ours = term(x, masked_pack(lengths).frames)
+    assert_near([ours], [plain], 1e-12)
+    if training:
+        assert_near(*(torch.autograd.grad(y.square().sum(), [x, *term.parameters()]) for y in (ours, plain)), 1e-10)
+
+
+def test_spectra_in_bf16_are_as_close_as_a_few_roundings():
+    torch.manual_seed(0)
+    term, x, frames = PositionTerm(96, 128, 2), torch.randn(500, 96), masked_pack([200, 300]).frames
+    exact = with_gradients(lambda x: term(x, frames), [x], torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_near(with_gradients(lambda x: term(x, frames), [x], torch.bfloat16), exact, 8e-3)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_attention_with_dropout_is_the_same_in_every_type(dtype):
+    pack = masked_pack([45, 70])
+
+    def attention(q, k, v):
+        torch.manual_seed(1)
+        return attend(q, k, v, pack.frames, pack.frames, 0.1)
+
+    given = list(torch.randn(3, 115, 2, 24, generator=torch.Generator().manual_seed(0)))
+    assert_near(*(with_gradients(attention, given, each) for each in (dtype, torch.float64)), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_dropout_onto_a_sum_follows_its_formula(dtype):
+    torch.manual_seed(1)
+    mask = Mask.draw((50, 40), 0.3)
+    kept = (mask.odd * mask.column + mask.shift) > mask.last_dropped
+    given = list(torch.randn(2, 50, 40))
+    torch.manual_seed(1)
+    found = with_gradients(lambda x, onto: dropout(x, 0.3, True, onto), given, dtype)
+    assert_near(found, with_gradients(lambda x, onto: onto + x * kept / 0.7, given, torch.float64), TOLERANCES[dtype])
