@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 UNITS = 500
+LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
+LARGE |= {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "hidden_dropout": 0, "attention_dropout": 0}
 
 # From audio (rows, samples), a mask (rows, frames) and units (rows, frames), all on the host, to the loss.
 # With video there follow its frames, the streams that each row keeps, and filterbanks for a peer.
@@ -79,9 +81,7 @@ def padded(device: str, compiled: bool, size: str) -> tuple[nn.Module, Loss]:
 def transformers(device: str, compiled: bool, size: str, attention: str) -> tuple[nn.Module, Loss]:
     from transformers import HubertConfig, HubertModel
 
-    large = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
-    large |= {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "hidden_dropout": 0, "attention_dropout": 0}
-    settings = {"base": {"feat_proj_dropout": 0.1}, "large": large}[size]
+    settings = {"base": {"feat_proj_dropout": 0.1}, "large": LARGE}[size]
     config = HubertConfig(layerdrop=0, activation_dropout=0, attn_implementation=attention, **settings)
     encoder = HubertModel(config)
     encoder.feature_extractor._requires_grad = False  # spares it a gradient for the waveform

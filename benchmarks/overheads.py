@@ -1,4 +1,4 @@
-"""What DDP, a checkpoint and validation cost HuBERT base, and what recomputing saves x-large.
+"""What DDP, a checkpoint, validation and compiling cost HuBERT base, and what recomputing saves x-large.
 
 python benchmarks/overheads.py fit CORPUS LABELS
 python benchmarks/overheads.py recompute
@@ -47,6 +47,10 @@ def fit(corpus: str, labels: str) -> None:
     print(f"a checkpoint: {(train('--trainer.checkpoints.every_steps=1')[0] - plain) / (STEPS - 1):.2f} s")
     valid = f"--data.valid={corpus}", f"--data.valid_labels={labels}", "--trainer.limit_val_batches=20"
     print(f"validating a pack: {(train(*valid)[0] - plain) / 20:.2f} s")
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        for cache in ("an empty", "a filled"):
+            seconds, update = train("--model.compile=true")
+            print(f"compiling with {cache} cache: {seconds - plain:.0f} s more, and then {update:.2f} s an update")
     os.environ["OMP_NUM_THREADS"] = "1"
     with ThreadPoolExecutor() as pool:
         separate = statistics.mean(update for _, update in pool.map(lambda _: train(), range(2)))

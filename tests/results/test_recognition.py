@@ -192,11 +192,13 @@ def test_finetune_resumes_exactly(model, corpus, tmp_path):
 
 
 def test_features_are_written_by_path(model, tmp_path):
-    audio = spoken("да", np.random.default_rng(0))
-    soundfile.write(tmp_path / "x.wav", audio, 16_000, "FLOAT")
-    hubert("features", model, tmp_path / "x.wav", "--layer", 1, 2, "--out", tmp_path / "x.npz")
-    (expected,) = hubert_lightning.load(model).features([torch.from_numpy(audio)], layer=[1, 2])
-    np.testing.assert_array_equal(np.load(tmp_path / "x.npz")[str(tmp_path / "x.wav")], expected)
+    files = {str(tmp_path / f"{len(text)}.wav"): spoken(text, np.random.default_rng(0)) for text in ("да да", "да")}
+    for path, audio in files.items():
+        soundfile.write(path, audio, 16_000, "FLOAT")
+    hubert("features", model, *files, "--layer", 1, 2, "--out", tmp_path / "x.npz")
+    for path, audio in files.items():
+        (alone,) = hubert_lightning.load(model).features([torch.from_numpy(audio)], layer=[1, 2])
+        np.testing.assert_allclose(np.load(tmp_path / "x.npz")[path], alone, atol=1e-4)
 
 
 def test_a_long_real_recording_is_transcribed_in_windows_with_word_times(real_corpus, tmp_path):

@@ -1,6 +1,6 @@
 """The HuBERT encoder: front end, mask, position term and transformer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any
@@ -106,7 +106,6 @@ class Encoder(nn.Module):
         kept = {number: x for number, x in enumerate(outputs, 1) if number in layers}
         return torch.stack([kept[number] for number in layers], 1)
 
-    @torch.no_grad()
     def features(
         self,
         waveforms: Sequence[Tensor] | None,
@@ -121,13 +120,21 @@ class Encoder(nn.Module):
         audio-visual one, either `waveforms` or `videos` may be None.
         """
         layers = layer if isinstance(layer, Sequence) else [self.config.layers if layer is None else layer]
+        outputs = self.features_of(self._clips(waveforms, videos), layers, precision)
+        return [x if isinstance(layer, Sequence) else x[0] for x in outputs]
+
+    def features_of(self, clips: Iterable[Clip], layers: Sequence[int], precision: Precision) -> Iterator[Tensor]:
+        """(layers, frames, width) for each clip, holding one pack at a time."""
         for number in layers:
             self.config.require_layer(number)
         device, dtype, rate = self.mask_vector.device, self.mask_vector.dtype, self.config.intake.frame_rate
-        clips = [replace(clip, audio=clip.audio.to(dtype)) for clip in self._clips(waveforms, videos)]
-        with autocast(device, precision):
-            outputs = map_frames(lambda pack: self.layer_outputs(pack, layers).to(dtype), clips, device, rate)
-            return [x.transpose(0, 1) if isinstance(layer, Sequence) else x[:, 0] for x in outputs]
+
+        def encode(pack: Pack) -> Tensor:
+            with torch.no_grad(), autocast(device, precision):
+                return self.layer_outputs(pack, layers).to(dtype)
+
+        clips = (replace(clip, audio=clip.audio.to(dtype)) for clip in clips)
+        return (x.transpose(0, 1) for x in map_frames(encode, clips, device, rate))
 
     def _clips(self, waveforms: Sequence[Tensor] | None, videos: Sequence[Tensor] | None) -> list[Clip]:
         _, hears, sees = self.config.intake

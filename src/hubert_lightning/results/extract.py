@@ -53,15 +53,13 @@ def features(
     files = list(dict.fromkeys(files))
     paths = existing(files)
     encoder = load_encoder(model).to(choose_devices(device)[0])
+    outputs = encoder.features_of((read_file(path, encoder.config.intake) for path in paths), layer, precision)
     with (
         atomic_write(Path(out)) as raw,
         zipfile.ZipFile(raw, "w") as archive,
         Progress("features", len(files), "files") as bar,
     ):
-        for file, path in zip(files, paths, strict=True):
-            clip = read_file(path, encoder.config.intake)
-            waveforms, videos = None if clip.muted else [clip.audio], None if clip.video is None else [clip.video]
-            (output,) = encoder.features(waveforms, layer, precision, videos)
+        for file, output in zip(files, outputs, strict=True):
             with archive.open(f"{file}.npy", "w", force_zip64=True) as member:
                 np.save(member, output.squeeze(0).cpu().contiguous().numpy())
             bar.advance()
