@@ -3,11 +3,13 @@
     python benchmarks/features.py CORPUS [--sizes "[base, large]"] [--seconds 40]
 
 The weights are random and shared. transformers takes one utterance at a time, since padding would change base's
-result. Each side's first pass is counted, as a user's utterances all have new lengths.
+result; for large it also tries one padded batch, and the faster counts. Each side is timed twice, on utterances of new
+lengths and in alternate order.
 """
 
 import copy
 import tempfile
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ import transformers
 from contenders import LARGE
 from jsonargparse import auto_cli
 from timing import timed
+from torch.nn.utils.rnn import pad_sequence
 
 import hubert_lightning
 from hubert_lightning.corpus.corpus import Corpus
@@ -26,6 +29,18 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 @torch.inference_mode()
 def one_at_a_time(peer: transformers.HubertModel, waveforms: list[torch.Tensor]) -> list[torch.Tensor]:
     return [peer(each[None].to(peer.dtype)).last_hidden_state[0] for each in waveforms]
+
+
+@torch.inference_mode()
+def padded(peer: transformers.HubertModel, waveforms: list[torch.Tensor]) -> torch.Tensor:
+    audio, real = (pad_sequence(list(each), True) for each in (waveforms, map(torch.ones_like, waveforms)))
+    return peer(audio.to(peer.dtype), real.long()).last_hidden_state
+
+
+def cut(speech: torch.Tensor, seconds: float, rng: np.random.Generator) -> list[torch.Tensor]:
+    step = seconds * SAMPLE_RATE
+    places = np.arange(step, len(speech) - step / 2, step)
+    return list(speech.tensor_split((places + step * rng.uniform(-0.15, 0.15, len(places))).astype(int).tolist()))
 
 
 def main(corpus: str, sizes: tuple[str, ...] = ("base", "large"), seconds: int = 40) -> None:
@@ -42,18 +57,21 @@ def main(corpus: str, sizes: tuple[str, ...] = ("base", "large"), seconds: int =
             peer.to(dtype)
             ours.features([speech[:SAMPLE_RATE]], precision=precision)
             one_at_a_time(peer, [speech[:SAMPLE_RATE]])
-            for length in (1.5, 20.0):
-                cuts = np.arange(length, seconds - length / 2, length)
-                cuts += length * rng.uniform(-0.2, 0.2, len(cuts))
-                waveforms = list(speech.tensor_split((cuts * SAMPLE_RATE).astype(int).tolist()))
-                found, our_seconds = timed(ours.features, waveforms, precision=precision)
-                expected, their_seconds = timed(one_at_a_time, peer, waveforms)
-                found, expected = torch.cat(found), torch.cat(expected).float()
-                if peer.config.do_stable_layer_norm:  # transformers' output comes after the closing norm
-                    found = ours.norm(found).detach()
+            ways = [partial(ours.features, precision=precision), partial(one_at_a_time, peer)]
+            ways += [partial(padded, peer)] * (size == "large")
+            for length in (1.5, 20):
+                outputs, durations = {}, dict.fromkeys(ways, 0.0)
+                for order in (ways, ways[::-1]):
+                    waveforms = cut(speech, length, rng)
+                    for way in order:
+                        outputs[way], taken = timed(way, waveforms)
+                        durations[way] += taken
+                found, expected = (torch.cat(outputs[way]).float() for way in ways[:2])
+                found = ours.norm(found).detach() if size == "large" else found  # the peer's is after the closing norm
+                our_rate, *rates = (2 * seconds / each for each in durations.values())
                 print(
-                    f"{size}, {precision}, {length} s utterances: ours {seconds / our_seconds:.1f}x real time, "
-                    f"transformers {seconds / their_seconds:.1f}x; {their_seconds / our_seconds:.2f}x, "
+                    f"{size}, {precision}, {length} s utterances: ours {our_rate:.1f}x real time, "
+                    f"transformers {max(rates):.1f}x; {our_rate / max(rates):.2f}x, "
                     f"{(found - expected).norm() / expected.norm():.1e} apart",
                     flush=True,
                 )

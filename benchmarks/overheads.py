@@ -49,8 +49,10 @@ def fit(corpus: str, labels: str) -> None:
     print(f"validating a pack: {(train(*valid)[0] - plain) / 20:.2f} s")
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
         for cache in ("an empty", "a filled"):
-            seconds, update = train("--model.compile=true")
-            print(f"compiling with {cache} cache: {seconds - plain:.0f} s more, and then {update:.2f} s an update")
+            seconds, compiled = train("--model.compile=true")
+            seconds -= plain + STEPS * (compiled - update)
+            print(f"compiling with {cache} cache: {seconds:.0f} s, and then {compiled:.2f} s an update")
+    del os.environ["TORCHINDUCTOR_CACHE_DIR"]
     os.environ["OMP_NUM_THREADS"] = "1"
     with ThreadPoolExecutor() as pool:
         separate = statistics.mean(update for _, update in pool.map(lambda _: train(), range(2)))

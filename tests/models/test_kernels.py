@@ -1,5 +1,9 @@
 """Each fast way of computing something, against the plain way."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -43,6 +47,27 @@ def test_products_as_convolutions(rows, inputs, outputs, shape, dtype):
     assert_near(with_gradients(lambda *each: linear.convolve(*each, stride), given, dtype), exact, TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("shape", [(16,), (0, 16), (5, 16), (2, 5, 16)])
+def test_a_linear_layer_takes_what_torchs_does(shape, monkeypatch):
+    layer, x = linear.Linear(16, 8), torch.randn(shape)
+    expected = functional.linear(x, layer.weight, layer.bias)
+    torch.testing.assert_close(layer(x).relu_(), expected.relu())
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    torch.testing.assert_close(torch.func.vmap(layer)(x[None])[0], expected)
+
+
+def test_bf16_works_where_onednn_is_held_to_older_instructions():
+    code = "from hubert_lightning.models.linear import *; x = torch.ones(4, 4).bfloat16(); print(linear(x, x).sum())"
+    assert b"64" in subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    )
+
+
+def test_in_evaluation_a_nan_stays_in_its_utterance():
+    x = torch.randn(60, 12).index_fill(0, torch.tensor(29), torch.nan)
+    assert PositionTerm(12, 128, 3).eval()(x, masked_pack([30, 30]).frames)[30:].isfinite().all()
+
+
 @given(st.lists(st.integers(1, 150), min_size=1, max_size=3), st.sampled_from([1, 3, 16, 31, 128]), st.booleans())
 def test_the_position_term_is_torchs_convolution_on_each_utterance(lengths, taps, training):
     torch.manual_seed(0)
@@ -51,11 +76,9 @@ def test_the_position_term_is_torchs_convolution_on_each_utterance(lengths, taps
     weight = term.direction * term.gain / term.direction.norm(dim=(0, 1))
     plain = [functional.conv1d(each.T, weight, term.bias, padding=taps // 2, groups=3) for each in x.split(lengths)]
     plain = functional.gelu(torch.cat([each.T[:length] for each, length in zip(plain, lengths, strict=True)]))
-    with torch.set_grad_enabled(training):
-        ours = term(x, masked_pack(lengths).frames)
+    ours = term.train(training)(x, masked_pack(lengths).frames)
     assert_near([ours], [plain], 1e-12)
-    if training:
-        assert_near(*(torch.autograd.grad(y.square().sum(), [x, *term.parameters()]) for y in (ours, plain)), 1e-10)
+    assert_near(*(torch.autograd.grad(y.square().sum(), [x, *term.parameters()]) for y in (ours, plain)), 1e-10)
 
 
 def test_spectra_in_bf16_are_as_close_as_a_few_roundings():

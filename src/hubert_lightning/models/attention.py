@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as fused_attention
 
 from hubert_lightning.models.dropout import Mask
-from hubert_lightning.models.linear import FAST_TYPES
+from hubert_lightning.models.linear import uses_onednn
 from hubert_lightning.models.pack import Frames, rounded_length
 
 
@@ -59,7 +59,7 @@ def _product(a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 
 def _softmax(scores: Tensor) -> Tensor:
-    if scores.dtype == torch.bfloat16 and scores.dtype in FAST_TYPES:  # oneDNN's is faster by more than two copies
+    if scores.dtype == torch.bfloat16 and uses_onednn(scores.dtype):  # oneDNN's is faster by more than two copies
         return scores.to_mkldnn().softmax(2).to_dense()
     return torch.softmax(scores, 2, out=scores)
 

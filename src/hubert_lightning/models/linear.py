@@ -14,7 +14,8 @@ from torch.nn import functional
 from hubert_lightning.models.precision import compute_dtype, has_fast_bf16
 
 HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-FAST_TYPES = [torch.float32] * HAS_AVX512 + [torch.bfloat16] * (HAS_AVX512 and has_fast_bf16(torch.device("cpu")))
+HAS_BF16 = HAS_AVX512 and has_fast_bf16(torch.device("cpu")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+FAST_TYPES = [torch.float32] * HAS_AVX512 + [torch.bfloat16] * HAS_BF16
 WIDE = 768
 
 
@@ -24,14 +25,19 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """(rows, in) by (out, in)."""
     if convolves_faster(x, weight):
         return convolve(x, weight[:, None], bias, stride=1)
     return functional.linear(x, weight, bias)
 
 
+def uses_onednn(dtype: torch.dtype) -> bool:
+    return dtype in FAST_TYPES and bool(torch.backends.mkldnn.enabled)
+
+
 def convolves_faster(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling() and compute_dtype(weight) in FAST_TYPES and len(x) > 0
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return False
+    return x.ndim == 2 and len(x) > 0 and uses_onednn(compute_dtype(weight))
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
@@ -55,9 +61,8 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.stride = stride
-        return torch.mkldnn_convolution(_image(x[None]), _image(weight), bias, (0, 0), (1, stride), (1, 1), 1)[
-            0, :, 0
-        ].T
+        y = torch.mkldnn_convolution(_image(x[None]), _image(weight), bias, (0, 0), (1, stride), (1, 1), 1)
+        return y[0, :, 0].T.detach()  # autograd would forbid changing a view in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

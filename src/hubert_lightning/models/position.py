@@ -11,6 +11,7 @@ from hubert_lightning.models.pack import Frames
 from hubert_lightning.models.precision import compute_dtype
 
 LENGTH_STEP = 64  # lengths are rounded up to this, so that the libraries plan for few shapes
+SPECTRAL_TAPS = 16
 
 
 class PositionTerm(nn.Module):
@@ -31,7 +32,7 @@ class PositionTerm(nn.Module):
         spaced = x.new_zeros(length, x.shape[1], dtype=dtype).index_copy_(0, places + gap, x.to(dtype))
         scale = self.gain * self.direction.square().sum((0, 1)).rsqrt()
         # Spectra spread an utterance's rounding errors to its neighbours, which only training can ignore.
-        convolve = _convolve_spectra if scale.requires_grad else _convolve
+        convolve = _convolve_spectra if self.training and kernel >= SPECTRAL_TAPS else _convolve
         return functional.gelu(convolve(spaced, self.direction, scale).index_select(0, places) + self.bias.to(dtype))
 
 
@@ -42,10 +43,10 @@ def _convolve(x: Tensor, direction: Tensor, scale: Tensor) -> Tensor:
 
 
 def _convolve_spectra(x: Tensor, direction: Tensor, scale: Tensor) -> Tensor:
-    """The same by overlap-save, in a third of base's operations, all in matrix products. Taps divide the length."""
+    """The same by overlap-save, in matrix products: under half of base's operations. Taps divide the length."""
     width, size, taps = direction.shape
     groups, blocks = width // size, len(x) // taps - 1
-    forward, inverse = _fourier_bases(taps, x.device)
+    forward, inverse = _fourier_bases(taps, x.device, scale.dtype)
     kernels = (
         direction.view(groups, size, size, taps).transpose(1, 2).to(x.dtype, memory_format=torch.contiguous_format)
     )
@@ -61,12 +62,14 @@ def _convolve_spectra(x: Tensor, direction: Tensor, scale: Tensor) -> Tensor:
 
 
 @cache
-def _fourier_bases(taps: int, device: torch.device) -> tuple[Tensor, Tensor]:
+@torch.inference_mode(False)  # a cached tensor may be needed by training later
+def _fourier_bases(taps: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """From 2 x taps times to each frequency's cosine and sine parts, and from their four products to taps times.
 
     The frequencies lie halfway between the usual ones, so that none is purely real.
     """
-    angles = torch.outer(torch.arange(taps, dtype=torch.float64) + 0.5, torch.arange(2 * taps)) * math.pi / taps
+    times = torch.arange(2 * taps, dtype=torch.float64, device=device)
+    angles = torch.outer(times[:taps] + 0.5, times) * math.pi / taps
     cos, sin = angles.cos(), angles.sin()
     inverse = torch.stack([cos, sin, -sin, cos], 1).flatten(0, 1)[:, :taps].T / taps
-    return torch.stack([cos, sin], 1).flatten(0, 1).to(device), inverse.contiguous().to(device)
+    return torch.stack([cos, sin], 1).flatten(0, 1).to(dtype), inverse.contiguous().to(dtype)

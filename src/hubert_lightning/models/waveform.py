@@ -1,4 +1,4 @@
-"""The waveform front end: seven convolutions, run as matrix products and only under the visible frames."""
+"""The waveform front end: seven convolutions, run channels last and only under the visible frames."""
 
 from typing import Any
 
