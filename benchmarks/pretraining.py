@@ -21,7 +21,10 @@ from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.settings import find_settings, merged, read_settings
 from hubert_lightning.training.tracking import read_metrics
 
-RECIPE, PRESET, SIDES = "small-hour", "small-minutes", ("from scratch", "pre-trained")
+RECIPE, PRESET = "small-hour", "small-minutes"
+# A smaller model memorises less, so it is the harder one to beat.
+SCRATCH = {"from scratch": {}, "smaller, from scratch": {"layers": 6, "width": 128, "ffn_width": 256}}
+SIDES = (*SCRATCH, "pre-trained")
 
 
 class Choice(NamedTuple):
@@ -63,9 +66,10 @@ def main(train: Path, test: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2),
     def finetune(side: str, seed: int, choice: Choice) -> Path:
         folder = out / "-".join(map(str, [side, seed, *choice]))
         model = {"learning_rate": choice.rate, "head_rate_scale": choice.head_scale}
-        model |= (
-            {"init_from": models[seed].result()} if side == "pre-trained" else {"encoder": encoder, "freeze_steps": 0}
-        )
+        if side in SCRATCH:
+            model |= {"encoder": encoder | SCRATCH[side], "freeze_steps": 0}
+        else:
+            model["init_from"] = models[seed].result()
         own = {
             "model": model | {"regularisation": {"layer_drop": choice.layer_drop}},
             "data": {"train": tenths[seed], "valid": development, "seed": seed},
