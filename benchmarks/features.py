@@ -1,10 +1,9 @@
 """A model's last layer through the Python API, beside transformers, by size, precision and length of utterance.
 
-    python benchmarks/features.py CORPUS [--sizes "[base, large]"] [--seconds 40]
+    python benchmarks/features.py CORPUS [--sizes "[base, large]"] [--seconds 30]
 
 The weights are random and shared. transformers takes one utterance at a time, since padding would change base's
-result; for large it also tries one padded batch, and the faster counts. Each side is timed twice, on utterances of new
-lengths and in alternate order.
+result; for large it also tries one padded batch, and the faster counts. Each side is timed twice, in alternate order.
 """
 
 import copy
@@ -40,10 +39,11 @@ def padded(peer: transformers.HubertModel, waveforms: list[torch.Tensor]) -> tor
 def cut(speech: torch.Tensor, seconds: float, rng: np.random.Generator) -> list[torch.Tensor]:
     step = seconds * SAMPLE_RATE
     places = np.arange(step, len(speech) - step / 2, step)
-    return list(speech.tensor_split((places + step * rng.uniform(-0.15, 0.15, len(places))).astype(int).tolist()))
+    places += step * rng.uniform(-0.15, 0.15, len(places))
+    return list(speech.tensor_split(places.astype(int).tolist()))
 
 
-def main(corpus: str, sizes: tuple[str, ...] = ("base", "large"), seconds: int = 40) -> None:
+def main(corpus: str, sizes: tuple[str, ...] = ("base", "large"), seconds: int = 30) -> None:
     rng, source = np.random.default_rng(0), Corpus(corpus)
     count = np.searchsorted(source.num_samples.cumsum(), seconds * SAMPLE_RATE) + 1
     speech = torch.cat([torch.from_numpy(each.audio) for each in source.read(range(count))])[: seconds * SAMPLE_RATE]
@@ -59,7 +59,7 @@ def main(corpus: str, sizes: tuple[str, ...] = ("base", "large"), seconds: int =
             one_at_a_time(peer, [speech[:SAMPLE_RATE]])
             ways = [partial(ours.features, precision=precision), partial(one_at_a_time, peer)]
             ways += [partial(padded, peer)] * (size == "large")
-            for length in (1.5, 20):
+            for length in (1.5, 30):
                 outputs, durations = {}, dict.fromkeys(ways, 0.0)
                 for order in (ways, ways[::-1]):
                     waveforms = cut(speech, length, rng)

@@ -89,6 +89,14 @@ def test_spectra_in_bf16_are_as_close_as_a_few_roundings():
         assert_near(with_gradients(lambda x: term(x, frames), [x], torch.bfloat16), exact, 8e-3)
 
 
+@pytest.mark.parametrize("lengths", [[40, 1100], [2100]])
+def test_long_utterances_attend_a_few_heads_at_a_time(lengths):
+    frames, (q, k, v) = masked_pack(lengths).frames, torch.randn(3, sum(lengths), 5, 8)
+    utterances = zip(*(x.transpose(0, 1).split(lengths, 1) for x in (q, k, v)), strict=True)
+    expected = torch.cat([functional.scaled_dot_product_attention(*qkv) for qkv in utterances], 1)
+    torch.testing.assert_close(attend(q, k, v, frames, frames, 0), expected.transpose(0, 1))
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_attention_with_dropout_is_the_same_in_every_type(dtype):
     pack = masked_pack([45, 70])

@@ -11,6 +11,8 @@ from hubert_lightning.models.dropout import Mask
 from hubert_lightning.models.linear import uses_onednn
 from hubert_lightning.models.pack import Frames, rounded_length
 
+CPU_SCORES = 1 << 22  # more at once would leave the cache, and malloc would map new pages each time
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
     """q is (queries, heads, size), and k and v are (keys, heads, size). The result has the shape of q."""
@@ -25,7 +27,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropo
 @torch.compiler.disable  # compiled, the loop would be specialised on each list of lengths
 def _attend_one_by_one(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
     if q.device.type == "cpu":
-        return _CpuAttention.apply(q, k, v, queries.lengths, keys.lengths, dropout)
+        # Training keeps every head's scores anyway.
+        heads = q.shape[1] if q.requires_grad or dropout else max(1, CPU_SCORES // rounded_length(keys.longest) ** 2)
+        shares = zip(*(x.split(heads, 1) if heads < x.shape[1] else [x] for x in (q, k, v)), strict=True)
+        parts = [_CpuAttention.apply(*qkv, queries.lengths, keys.lengths, dropout) for qkv in shares]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
     utterances = zip(q.split(queries.lengths), k.split(keys.lengths), v.split(keys.lengths), strict=True)
     heads_first = ([x.transpose(0, 1)[None] for x in qkv] for qkv in utterances)
     return torch.cat([fused_attention(q, k, v, dropout_p=dropout)[0].transpose(0, 1) for q, k, v in heads_first])
