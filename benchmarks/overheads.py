@@ -42,6 +42,7 @@ def fit(corpus: str, labels: str) -> None:
             rates = [row.get("speed/audio_seconds_per_second") for row in read_metrics(Path(folder))]
         return seconds, devices * PACK_SECONDS / statistics.median(filter(None, rates[2:]))
 
+    train()  # the first process also pays for cold files and memory
     plain, update = train()
     print(f"an update of {PACK_SECONDS} s: {update:.2f} s")
     print(f"a checkpoint: {(train('--trainer.checkpoints.every_steps=1')[0] - plain) / (STEPS - 1):.2f} s")
