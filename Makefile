@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/hubert demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -m gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -19,12 +19,14 @@ UNITS = 500
 LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
 LARGE |= {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "hidden_dropout": 0, "attention_dropout": 0}
 
-# From audio (rows, samples), a mask (rows, frames) and units (rows, frames), all on the host, to the loss.
+# From audio (rows, samples), a mask (rows, frames) and units (rows, frames) to the loss.
 # With video there follow its frames, the streams that each row keeps, and filterbanks for a peer.
 Loss = Callable[..., Tensor]
 
 
 def ours(device: str, compiled: bool, size: str, masks_inputs: bool = False) -> tuple[nn.Module, Loss]:
+    from hubert_lightning.kernels.frames import Room
+    from hubert_lightning.kernels.runner import LayerRunner
     from hubert_lightning.models.clip import Clip
     from hubert_lightning.models.config import EncoderConfig
     from hubert_lightning.models.encoder import Encoder
@@ -35,16 +37,26 @@ def ours(device: str, compiled: bool, size: str, masks_inputs: bool = False) -> 
     settings = read_settings(find_settings(size, ["models"]))["model"]
     config = EncoderConfig(**settings["encoder"] | {"layer_drop": 0})
     model = Predictor(Encoder(config), ObjectiveConfig(**settings.get("objective", {})), [UNITS]).to(device)
-    if compiled:
-        model.encoder.compile_layers()
+    prepared: dict[int, tuple[Pack, Tensor, LayerRunner]] = {}
 
-    def loss(audio: Tensor, mask: Tensor, units: Tensor, *visual: Tensor) -> Tensor:
-        clips, hidden = list(map(Clip, audio)), mask.flatten().numpy()
+    def prepare(audio: Tensor, mask: Tensor, units: Tensor, *visual: Tensor) -> tuple[Pack, Tensor, LayerRunner]:
+        clips, hidden, intake = list(map(Clip, audio.cpu())), mask.flatten().cpu().numpy(), model.encoder.intake
         if visual:
-            rows = zip(audio, *visual[:2], strict=True)
+            rows = zip(audio.cpu(), visual[0].cpu(), visual[1].cpu(), strict=True)
             clips = [Clip(sound, video if sees else None, not hears) for sound, video, (hears, sees) in rows]
-        pack = Pack.of(clips, hidden, rate=config.intake.frame_rate, audio_mask=hidden if masks_inputs else None)
-        sums = model(pack.to(device), units.view(1, -1).to(device))
+        pack = Pack.of(clips, hidden, intake.frame_rate, hidden if masks_inputs else None, intake.tables)
+        room = Room(mask.numel(), len(mask), mask.shape[1])
+        return pack.to(device), units.view(1, -1).to(device), LayerRunner(compile=compiled, room=room)
+
+    def loss(*batch: Tensor) -> Tensor:
+        """On a GPU, as in `hubert fit`, the pack was built elsewhere and the layers are replayed."""
+        if device == "cpu" or id(batch[0]) not in prepared:
+            prepared.clear()
+            prepared[id(batch[0])] = prepare(*batch)
+        pack, units, runner = prepared[id(batch[0])]
+        if device != "cpu" or model.encoder.runner.compile != compiled:
+            model.encoder.runner = runner
+        sums = model(pack, units)
         return sums["loss"] / sums["count"]
 
     return model, loss
@@ -148,7 +160,7 @@ def serve(name: str, size: str, device: str, batches: Path) -> None:
         use_huge_pages()
         keep_freed_memory()
     torch.manual_seed(0)
-    data = torch.load(batches)
+    data = torch.load(batches, map_location=device)
     model, loss = CONTENDERS[name](device, "compiled" in options, size)
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, betas=(0.9, 0.98), eps=1e-6, fused=True)
@@ -165,6 +177,8 @@ def serve(name: str, size: str, device: str, batches: Path) -> None:
         if not value.isfinite():  # also waits for the GPU
             raise SystemExit("the loss is not finite")
         seconds = (time.perf_counter() - start) / repeats
+        if device != "cpu":
+            torch.cuda.empty_cache()  # other contenders share the card
         host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(json.dumps([seconds, host_peak if device == "cpu" else torch.cuda.max_memory_allocated()]), flush=True)
 

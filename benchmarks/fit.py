@@ -1,4 +1,4 @@
-"""`hubert fit` on shards beside the bare step on the same packs, and the loader alone.
+"""`hubert fit` on shards beside the bare step on the same packs.
 
 python benchmarks/fit.py CORPUS LABELS
 """
@@ -10,30 +10,18 @@ from pathlib import Path
 
 import torch
 from jsonargparse import auto_cli
-from timing import HUBERT, run, timed
+from timing import HUBERT, run
 
-from hubert_lightning.allocator import keep_freed_memory, use_huge_pages
+from hubert_lightning.allocator import use_huge_pages
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.kernels.precision import autocast
+from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.models.precision import autocast
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.training.tracking import read_metrics
-
-
-def loader_rate(corpus: str, labels: str) -> float:
-    """One thread that keeps freed memory, as in a loader worker, at the paper's pack size."""
-    use_huge_pages()
-    keep_freed_memory()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    read = UnitData(train=corpus, train_labels=labels).training_packs()
-    read(0)
-    samples, seconds = timed(sum, (sum(read(number).pack.num_samples) for number in range(1, 100)))
-    torch.set_num_threads(threads)
-    return samples / SAMPLE_RATE / seconds
 
 
 def bare_rates(corpus: str, labels: str, seconds: float, steps: int) -> list[float]:
@@ -42,8 +30,8 @@ def bare_rates(corpus: str, labels: str, seconds: float, steps: int) -> list[flo
         UnitData(train=corpus, train_labels=labels, batch_seconds=seconds, pack_seconds=seconds),
     )
     model = Predictor(Encoder(EncoderConfig(layer_drop=0)), ObjectiveConfig(), [data.targets[0]["units"]]).to(device)
-    if device.type == "cuda":
-        model.encoder.compile_layers()
+    data.serve(model.encoder.intake)
+    model.encoder.runner = LayerRunner(compile=device.type == "cuda", room=data.usual_room(1))
     optimizer, rates = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
     for batch in [batch.to(device) for batch in map(data.training_packs(), range(steps))]:
         start = time.perf_counter()
@@ -73,7 +61,7 @@ def fit_rates(corpus: str, labels: str, seconds: float, steps: int, log_every: i
 
 def main(corpus: str, labels: str, seconds: float = 40.0, steps: int = 12, log_every: int = 1) -> None:
     """HuBERT base, one pack to an update. The rates are medians after the first third of the steps."""
-    print(f"loader: {loader_rate(corpus, labels):.0f} audio-s/s per worker", flush=True)
+    use_huge_pages()
     both = fit_rates(corpus, labels, seconds, steps, log_every), bare_rates(corpus, labels, seconds, steps)
     fit, bare = (statistics.median(rates[len(rates) // 3 :]) for rates in both)
     print(f"hubert fit: {fit:.1f} audio-s/s; bare step: {bare:.1f}; {fit / bare:.0%}", flush=True)

@@ -33,6 +33,8 @@ from hubert_lightning.units.sample import draw, gather
 
 RADII = (0.52, 0.5, 0.48, 0.46, 0.44, 0.42, 0.4, 0.35, 0.3, 0.1)
 
+CPU = torch.device("cpu")
+
 
 def cpu_seconds(work: dict[str, Callable[[], Any]], turns: int) -> dict[str, float]:
     """The median time of each."""
@@ -78,7 +80,7 @@ def train_minisom(frames: np.ndarray, side: int, count: int, start: str, sigma: 
 
 def train_ours(frames: np.ndarray, side: int, count: int, radius: float) -> np.ndarray:
     passes = -(-count // len(frames))
-    return Kohonen(side, side, passes, radius).fit(frames[: count // passes], use_gpu=False)[0]
+    return Kohonen(side, side, passes, radius).fit(torch.from_numpy(frames[: count // passes]), CPU)[0].numpy()
 
 
 def lattice(corpus: str, autoencoder: str, side: int = 10, counts: tuple[int, ...] = (10_000, 50_000)) -> None:
@@ -89,7 +91,7 @@ def lattice(corpus: str, autoencoder: str, side: int = 10, counts: tuple[int, ..
     """
     features, device = open_features(autoencoder, None, False), choose_devices("cpu")[0]
     draws = draw([Corpus(corpus)], Sampling(), 100_000, seed=0, rate=FRAME_RATE)
-    fitted, held_out = gather(draws, features, features.extractor(device, "auto"), threads=0)
+    fitted, held_out = gather(draws, features, device, "auto", threads=0)
     frames = np.random.default_rng(0).permutation(fitted.numpy())
 
     def errors(train: Callable[[], np.ndarray]) -> Errors:
@@ -97,7 +99,7 @@ def lattice(corpus: str, autoencoder: str, side: int = 10, counts: tuple[int, ..
         distances = (held_out - neurons[nearest(held_out, neurons)]).norm(dim=1)
         return Errors(float(distances.mean()), Kohonen(side, side).topographic_error(held_out, neurons))
 
-    default = errors(lambda: Kohonen(side, side).fit(frames, use_gpu=False)[0])
+    default = errors(lambda: Kohonen(side, side).fit(torch.from_numpy(frames), CPU)[0].numpy())
     print(f"{frames.shape} frames. Our default: {default}")
     for count in counts:
         grid = itertools.product(("frames", "pca"), (0.1, 0.8, 1.2, 1.5, 2.0), (0.1, 0.3, 0.9))

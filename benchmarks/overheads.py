@@ -9,6 +9,7 @@ import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from timing import HUBERT, run
 
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.frames import FRAME_RATE, count_samples
+from hubert_lightning.kernels import checks
+from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
@@ -67,14 +70,17 @@ def recompute(size: str = "xlarge", utterances: int = 6, seconds: int = 15) -> N
         encoder = Encoder(config).bfloat16()
     frames, rng = seconds * FRAME_RATE, np.random.default_rng(0)
     mask = np.concatenate([span_mask(frames, 0.8, 10, rng) for _ in range(utterances)])
-    pack = Pack.of([torch.zeros(count_samples(frames))] * utterances, mask).to("meta")
+    pack = Pack.of([torch.zeros(count_samples(frames))] * utterances, mask, tables=encoder.intake.tables).to("meta")
     print(f"weights, gradients and AdamW: {16 * sum(map(torch.numel, encoder.parameters())) / 2**30:.1f} GiB")
     kept: set[torch.UntypedStorage] = set()
-    for encoder.recomputes in (False, True):
+    for encoder.runner in (LayerRunner(), LayerRunner(recompute=True)):
         kept.clear()
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(x.untyped_storage()), lambda x: x):
+        with (
+            torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(x.untyped_storage()), lambda x: x),
+            mock.patch.object(checks, "passes", lambda name, *_: "fused" not in name),  # nothing can run on this device
+        ):
             encoder(pack, pack.masked)
-        print(f"kept for the backward pass, recompute={encoder.recomputes}: {sum(map(len, kept)) / 2**30:.1f} GiB")
+        print(f"kept for the gradient, recompute={encoder.runner.recompute}: {sum(map(len, kept)) / 2**30:.1f} GiB")
 
 
 if __name__ == "__main__":

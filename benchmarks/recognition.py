@@ -93,9 +93,10 @@ def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3, only: str = ""
     lengths = data.corpora["train"][0].num_samples
     order = np.argsort(lengths)
     middle = np.searchsorted(lengths[order].cumsum(), lengths.sum() / 2)
-    batch = data.read(
-        "train", 0, order[middle:][: round(seconds * 16_000 / lengths[order[middle]])], np.random.default_rng(0)
-    )
+    numbers = order[middle:][: round(seconds * 16_000 / lengths[order[middle]])]
+    data.serve(task.intake)
+    data.channel_masks = (768, *task.channel_masks)
+    batch = data.join([data.read("train", 0, numbers, np.random.default_rng(0))])
     audio = torch.nn.utils.rnn.pad_sequence(batch.pack.waveforms, batch_first=True)
     labels = torch.nn.utils.rnn.pad_sequence(batch.targets.split(batch.target_lengths), True, -100)
     durations: dict[str, list[float]] = {name: [] for name in models}

@@ -119,7 +119,7 @@ def shares(folder: str) -> None:
     """Used by `index`: the utterances of every rank's first pack."""
     data = _data(folder, 0)
     data.read = lambda split, corpus, numbers, rng: numbers.tolist()
-    read = data.training_packs()
+    read = data.training_reader()
     print(json.dumps([read(STEP * RANKS + rank) for rank in range(RANKS)]))
 
 

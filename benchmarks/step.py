@@ -5,6 +5,7 @@
 A batch holds neighbours in length order, cropped to the shortest as fairseq does, so no peer computes any padding.
 The batches sit at even quantiles of the corpus's audio by utterance length. `+allocator` lends a peer the malloc
 settings that `hubert fit` uses on a CPU. Layer drop is off for all, as it would only add noise.
+To compare with an earlier release, give `--peers "[ours+allocator]" --peer_checkout FOLDER`.
 The peer for av-base is `padded`. Of every four rows, one has no audio and one no video.
 """
 
@@ -27,7 +28,9 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, VIDEO_RATE, count_frames
 from hubert_lightning.models.audio_visual import stacked_filterbank
+from hubert_lightning.models.pack import Pack
 
+CHECKOUT = Path(__file__).resolve().parents[1]
 MAX_SAMPLES = 250_000
 PEERS = ("transformers-eager-attention", "transformers-sdpa", "torchaudio")
 
@@ -46,18 +49,19 @@ def make_batches(corpus: Corpus, count: int, seconds: float, video: bool) -> lis
         if video:
             arrays.append(np.stack([utterance.video[:frames] for utterance in corpus.read(rows, video=True)]))
             arrays.append(np.arange(len(rows))[:, None] % 4 != [1, 3])
-            arrays.append(np.stack([stacked_filterbank(torch.from_numpy(row)) for row in audio]))
+            arrays.append(np.stack([stacked_filterbank(Pack.of([torch.from_numpy(row)], rate=25)) for row in audio]))
         batches.append(tuple(map(torch.from_numpy, arrays)))
     return batches
 
 
 @contextmanager
 def worker(
-    python: str, name: str, size: str, device: str, batches: Path
+    python: str, name: str, size: str, device: str, batches: Path, checkout: Path = CHECKOUT
 ) -> Iterator[Callable[[int, int], list[float]]]:
-    here = Path(__file__).parent
-    command = [python, str(here / "contenders.py"), name, size, device, str(batches)]
-    environment = os.environ | {"PYTHONPATH": str(here.parent / "src")}
+    command = [python, str(checkout / "benchmarks/contenders.py"), name, size, device, str(batches)]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(checkout / "src"), os.environ.get("PYTHONPATH", "")])
+    }
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
     ) as process:
@@ -81,6 +85,7 @@ def compare(
     seconds: float = 40.0,
     rounds: int = 3,
     minimal_hubert_python: str = sys.executable,
+    peer_checkout: Path = CHECKOUT,
 ) -> None:
     """Print audio-seconds per second and peak memory. Ours and one peer take turns, after one round to warm up."""
     data, repeats = make_batches(Corpus(corpus), batches, seconds, size == "av-base"), 1 if device == "cpu" else 10
@@ -92,7 +97,7 @@ def compare(
             for peer in peers:
                 python = minimal_hubert_python if peer.startswith("minimal") else sys.executable
                 try:
-                    with worker(python, peer, size, device, Path(file.name)) as peer_step:
+                    with worker(python, peer, size, device, Path(file.name), peer_checkout) as peer_step:
                         turns = [
                             [[step(batch, repeats) for step in (our_step, peer_step)] for batch in range(batches)]
                             for _ in range(rounds + 1)

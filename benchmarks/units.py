@@ -57,14 +57,14 @@ def compare_labelling(model: str, corpus: str, codebook: Path, labels: Path, dev
     )
 
 
-def compare_kmeans(model: str, corpus: str, hours: float) -> None:
+def compare_kmeans(model: str, corpus: str, hours: float, device: str = "cpu") -> None:
     features = open_features(model, LAYER, standardized=False)
     draws = draw([Corpus(corpus)], Sampling(), round(hours * 3600 * FRAME_RATE), 0, FRAME_RATE)
-    fitted, held_out = gather(draws, features, features.extractor(torch.device("cpu"), "auto"), threads=0)
-    (centroids, _), ours = timed(KMeans(CLUSTERS).fit, fitted.numpy(), use_gpu=False)
-    peer, theirs = timed(MiniBatchKMeans(CLUSTERS, random_state=0, **FAIRSEQ).fit, fitted.numpy())
+    fitted, held_out = gather(draws, features, torch.device(device), "auto", threads=0)
+    (centroids, _), ours = timed(KMeans(CLUSTERS).fit, fitted, torch.device(device))
+    peer, theirs = timed(MiniBatchKMeans(CLUSTERS, random_state=0, **FAIRSEQ).fit, fitted.cpu().numpy())
     errors = [
-        held_out_quality(held_out, torch.from_numpy(each))["held_out_error"]
+        held_out_quality(held_out, torch.as_tensor(each))["held_out_error"]
         for each in (centroids, peer.cluster_centers_)
     ]
     print(

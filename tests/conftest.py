@@ -4,7 +4,7 @@ from pathlib import Path
 os.environ.update(
     WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_TELEMETRY="1"
 )
-os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")  # each test process, and each rank, takes one core
+os.environ["OMP_NUM_THREADS"] = "1"  # each test process, and each rank, takes one core
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # lets the ranks import the spies
 
 import hypothesis
@@ -12,6 +12,20 @@ import pytest
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """`pytest -m gpu` runs the tests that need a GPU. All others run on the CPU, whatever the machine has."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("it needs a GPU, and `make test-gpu`")
 
 
 @pytest.fixture(scope="session")

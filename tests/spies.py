@@ -5,13 +5,24 @@ import os
 import signal
 import time
 import zlib
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from lightning import Callback
+from stand_in_gpu import Watch, stand_in_gpu
+
+from hubert_lightning.kernels import checks
+from hubert_lightning.transfer import _tensors
 
 
-class Record(Callback):
+class SaveWeights(Callback):
+    def on_train_end(self, trainer, pl_module):
+        path = Path(trainer.default_root_dir, f"rank-{trainer.global_rank}.pt")
+        torch.save({"state_dict": pl_module.state_dict()}, path)
+
+
+class Record(SaveWeights):
     """Each rank notes its packs and its final weights, and rank 0 the first update's gradient."""
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
@@ -30,11 +41,6 @@ class Record(Callback):
             # After one step, Adam's first moment is a tenth of the gradient that it was given.
             state = trainer.optimizers[0].state
             torch.save({name: 10 * state[p]["exp_avg"] for name, p in pl_module.named_parameters() if p in state}, path)
-
-    def on_train_end(self, trainer, pl_module):
-        torch.save(
-            {"state_dict": pl_module.state_dict()}, Path(trainer.default_root_dir, f"rank-{trainer.global_rank}.pt")
-        )
 
 
 def packs(folder):
@@ -70,6 +76,15 @@ class Poison(Callback):
             batch.pack.audio[500] = torch.nan
 
 
+class FixStatistics(Callback):
+    """Batch norm uses its running statistics, and leaves them alone."""
+
+    def on_train_start(self, trainer, pl_module):
+        for module in pl_module.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.eval()
+
+
 class Greedy(Callback):
     def on_train_batch_start(self, *_):
         torch.empty(1 << 58)
@@ -102,3 +117,52 @@ class Pause(Callback):
             deadline = time.monotonic() + 60
             while not received_signals and time.monotonic() < deadline:
                 time.sleep(0.05)
+
+
+class OnStandInGpu(Callback):
+    """Each rank takes the GPU's code path, with so many megabytes, and notes how it ran."""
+
+    def __init__(self, megabytes: list[float] | None = None):
+        self.megabytes, self.stack, self.notes = megabytes, ExitStack(), {"replayed": [], "packs": [], "valid": []}
+
+    def setup(self, trainer, pl_module, stage):
+        limit = self.megabytes and int(1e6 * self.megabytes[trainer.global_rank])
+        self.stack.enter_context(stand_in_gpu(limit))
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        replayed = pl_module.network.encoder.runner.replayed
+        self.notes["replayed"].append(bool(replayed and replayed.holds(batch.pack.frames)))
+        self.notes["packs"].append(len(batch.seeds))
+
+    def on_validation_batch_end(self, trainer, pl_module, outputs, batch, *_):
+        self.notes["valid"].append(len(batch.seeds))
+
+    def teardown(self, trainer, *_, **__):
+        self.notes["faults"] = [fault for fault in checks.faults.values() if fault]
+        self.stack.close()
+        Path(trainer.default_root_dir, f"notes-{trainer.global_rank}.json").write_text(json.dumps(self.notes))
+
+    on_exception = teardown
+
+
+class CountWork(Callback):
+    """Notes all that the host does from the start of one update to the start of the next, Lightning included."""
+
+    def __init__(self, step: int):
+        self.step, self.watch, self.stack = step, None, ExitStack()
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if trainer.global_step == self.step and not self.watch:
+            self.watch, self.utterances = self.stack.enter_context(Watch(pl_module.parameters())), 0
+        if trainer.global_step == self.step:
+            self.watch.add(_tensors(batch))
+            self.utterances += len(batch.ids)
+        elif trainer.global_step == self.step + 1 and self.watch:
+            self.stack.close()
+            counts = {name: getattr(self.watch, name) for name in ("operators", "launches", "waits")}
+            path = Path(trainer.default_root_dir, f"work-{trainer.global_rank}.json")
+            path.write_text(json.dumps(counts | {"utterances": self.utterances}))
+
+
+def notes(folder, name="notes", rank=0):
+    return json.loads((folder / f"{name}-{rank}.json").read_text())

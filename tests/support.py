@@ -20,7 +20,9 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import UnitSequence, unit_usage
 from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.frames import HOP, SAMPLE_RATE
+from hubert_lightning.models.pack import Pack
 from hubert_lightning.settings import merged
+from hubert_lightning.units.mfcc import mfcc
 
 HUBERT = [sys.executable, "-m", "hubert_lightning"]
 TONES = 4
@@ -48,6 +50,10 @@ TINY_RECIPE = {
 
 def read_audio(path):
     return limit_peak(np.concatenate(list(stream_audio(path))))
+
+
+def mfcc_of(waveform):
+    return mfcc(Pack.of([waveform], rate=100))
 
 
 def write_corpus(folder, shards, texts=None, languages=("",)):

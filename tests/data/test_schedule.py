@@ -1,11 +1,13 @@
+import math
 from collections import Counter
+from itertools import chain, islice
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hubert_lightning.data.loaders import accumulation
+from hubert_lightning.data.dealing import TrainingPasses, evaluation_passes, packs_per_rank
 from hubert_lightning.data.schedule import Mixture, Stream, fit_to_budget, packs_in_order
 from hubert_lightning.errors import UserError
 
@@ -58,6 +60,29 @@ def test_any_stretch_of_a_mixture_keeps_the_weights_and_each_streams_order(weigh
 
 
 def test_a_device_count_that_does_not_divide_the_update_is_refused_with_ones_that_do():
-    assert accumulation(32, 8, 87.5) == 4
+    assert packs_per_rank(32, 8, 87.5) == 4
     with pytest.raises(UserError, match=r"4 or 8 devices \(trainer.devices\), or set data.batch_seconds=2625"):
-        accumulation(32, 6, 87.5)
+        packs_per_rank(32, 6, 87.5)
+
+
+@given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 12), st.integers(0, 5))
+def test_passes_hold_a_ranks_own_packs_once_in_equal_shares(share, world_size, at_once, first):
+    for rank in range(world_size):
+        passes = TrainingPasses(first, share * world_size, rank, world_size, at_once)
+        update = list(islice(passes, math.ceil(share / at_once)))
+        assert list(chain(*update)) == [(first * share + place) * world_size + rank for place in range(share)]
+        assert max(map(len, update)) <= min(at_once, min(map(len, update)) + 1)
+
+
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 12))
+def test_evaluation_takes_every_pack_once_in_as_many_passes_on_each_rank(packs, world_size, at_once):
+    ranks = [evaluation_passes(packs, rank, world_size, at_once) for rank in range(world_size)]
+    in_turn = list(chain(*zip(*ranks, strict=True)))
+    assert list(chain(*in_turn)) == list(range(packs)) and max(map(len, in_turn)) <= at_once
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=60), st.integers(50, 200))
+def test_no_pack_passes_its_streams_bound(frames, pack_frames):
+    frames = np.array(frames)
+    stream = Stream(np.arange(len(frames)), frames, pack_frames, [0])
+    assert max(frames[stream.pack(position)].sum() for position in range(100)) <= stream.largest_pack

@@ -7,6 +7,7 @@ import soundfile
 import torch
 from interop_helpers import AUDIO, fairseq_settings, fairseq_tensors, save_fairseq, small_corpus, torchaudio_model
 from sklearn.cluster import MiniBatchKMeans
+from support import mfcc_of
 
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.corpus.prepare import prepare
@@ -18,7 +19,6 @@ from hubert_lightning.pipeline.convert import import_model
 from hubert_lightning.results.fairseq_labels import export_labels
 from hubert_lightning.units.codebook import Codebook
 from hubert_lightning.units.label import label
-from hubert_lightning.units.mfcc import mfcc
 
 
 def save_kmeans(path, frames, clusters=5, **options):
@@ -33,21 +33,21 @@ def units_of(codebook):
 
 def labelled(folder, corpus, clusters=5):
     folder.mkdir()
-    save_kmeans(folder / "km.bin", mfcc(AUDIO).numpy(), clusters)
+    save_kmeans(folder / "km.bin", mfcc_of(AUDIO).numpy(), clusters)
     import_model(str(folder / "km.bin"), folder / "codebook", features="mfcc")
     return label(corpus.location, folder / "codebook", folder / "labels", device="cpu", workers=1)
 
 
 @pytest.mark.parametrize(("protocol", "dtype", "order"), [(3, "<f4", "C"), (4, "<f8", "F"), (5, ">f4", "C")])
 def test_centres_are_read_as_stored(tmp_path, protocol, dtype, order):
-    model = save_kmeans(tmp_path / "km.bin", mfcc(AUDIO).numpy())
+    model = save_kmeans(tmp_path / "km.bin", mfcc_of(AUDIO).numpy())
     model.cluster_centers_ = model.cluster_centers_.astype(dtype, order=order)
     joblib.dump(model, tmp_path / "km.bin", protocol=protocol)
     assert np.array_equal(read_cluster_centers(tmp_path / "km.bin"), model.cluster_centers_)
 
 
 def test_mfcc_codebook_gives_scikit_learns_units(tmp_path):
-    frames, source = mfcc(AUDIO).numpy(), str(tmp_path / "km.bin")
+    frames, source = mfcc_of(AUDIO).numpy(), str(tmp_path / "km.bin")
     kmeans = save_kmeans(source, frames)
     with pytest.raises(UserError, match="--features"):
         import_model(source, tmp_path / "codebook")

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import NO_DROPOUT, TINY
+from support import NO_DROPOUT, TINY, mfcc_of
 from torch.nn import functional
 from torchaudio.compliance import kaldi
 from torchaudio.functional import compute_deltas
@@ -13,16 +13,16 @@ from torchaudio.functional import compute_deltas
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames, count_samples
+from hubert_lightning.kernels import attend, dropout
+from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models import windows
-from hubert_lightning.models.attention import attend
+from hubert_lightning.models.clip import Intake
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.dropout import dropout
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.filterbank import log_mel
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.settings import SHIPPED, read_settings
-from hubert_lightning.units.mfcc import mfcc
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +34,13 @@ def masked_pack(frames, probability=0.8):
     rng = np.random.default_rng(0)
     masks = [span_mask(count, probability, 10, rng) for count in frames]
     return Pack.of([0.1 * torch.randn(count_samples(count)) for count in frames], np.concatenate(masks))
+
+
+def log_mel_of(waveform, bins, warp=None):
+    pack = Pack.of([waveform], rate=100)
+    return log_mel(pack, pack.short_frames(1)[0], bins, warp if warp is None else torch.tensor([round(100 * warp)]))[
+        :, 0
+    ]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +57,7 @@ def test_published_sizes(size, millions):
 
 def test_the_warp_moves_a_tone_as_a_change_of_pitch_would_and_only_in_training():
     def loudest(hertz, warp):
-        return int(log_mel(torch.sin(2 * math.pi * hertz * torch.arange(800) / 16_000), 80, warp)[0].argmax())
+        return int(log_mel_of(torch.sin(2 * math.pi * hertz * torch.arange(800) / 16_000), 80, warp)[0].argmax())
 
     assert loudest(900, 0) == loudest(1000, -0.1) < loudest(1000, 0) < loudest(1000, 0.1) == loudest(1100, 0)
     frontend, pack = (
@@ -129,10 +136,10 @@ def test_recomputing_gives_the_same_loss_and_gradients_and_keeps_less():
     predictor, results, kept = Predictor(Encoder(config), ObjectiveConfig(), [5]), [], [0, 0]
 
     def count(tensor):
-        kept[predictor.encoder.recomputes] += tensor.nbytes
+        kept[predictor.encoder.runner.recompute] += tensor.nbytes
         return tensor
 
-    for predictor.encoder.recomputes in (False, True):
+    for predictor.encoder.runner in (LayerRunner(), LayerRunner(recompute=True)):
         torch.manual_seed(1)
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             loss = predictor(pack, units)["loss"]
@@ -209,27 +216,6 @@ def test_attention_with_dropout_has_true_gradients_and_mean():
     assert not torch.allclose(attention(q, k, v), mean, atol=0.1)
 
 
-def test_gpu_path_compiles_whole_and_once_for_every_pack_size():
-    """The meta device checks wiring only. `hubert doctor` checks the numbers on a real card."""
-    graphs, totals = [], []
-
-    def backend(graph, inputs):
-        graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    encoder = Encoder(EncoderConfig(**TINY, layer_drop=0)).to("meta", torch.bfloat16)
-    encoder.compile_layers(backend=backend, fullgraph=True)
-    for frames in ([30, 70, 55], [90, 41], [25, 33, 80, 47]):
-        pack = masked_pack(frames).to("meta")
-        x, _ = encoder(pack, wanted=pack.masked)
-        x.sum().backward()
-        assert x.shape == (sum(pack.masked.lengths), 32)
-        totals.append(len(graphs))
-    assert totals == totals[:1] * 3
-    assert all("flash_attention" in code for code in graphs)
-    assert all(parameter.grad is not None for parameter in encoder.parameters())
-
-
 @given(st.integers(400, 2_200_000), st.integers(10_000, 900_000))
 def test_windows_give_every_frame_once(samples, block):
     def first_samples(pack):
@@ -237,7 +223,10 @@ def test_windows_give_every_frame_once(samples, block):
         return torch.cat([each[::320][:count] for each, count in zip(pack.waveforms, pack.frames.lengths, strict=True)])
 
     audio = torch.arange(samples, dtype=torch.float32)
-    for rows in windows.map_frames(first_samples, [audio, audio.split(block)], torch.device("cpu")):
+    arguments = first_samples, [audio, audio.split(block)], torch.device("cpu"), Intake()
+    by_pack = [each for rows in windows.map_packs(*arguments) for each in rows.split()]
+    assert len(by_pack) == 2
+    for rows in [*windows.map_frames(*arguments), *by_pack]:
         assert rows.tolist() == list(range(0, 320 * count_frames(samples), 320))
 
 
@@ -254,6 +243,6 @@ def test_mfcc_and_filterbank_equal_fairseqs_torchaudio_recipe(real_corpus):
             cepstra = kaldi.mfcc(audio[None], sample_frequency=16_000, use_energy=False).T
             first = compute_deltas(cepstra)
             torch.testing.assert_close(
-                mfcc(audio), torch.cat([cepstra, first, compute_deltas(first)]).T, rtol=0, atol=tolerance
+                mfcc_of(audio), torch.cat([cepstra, first, compute_deltas(first)]).T, rtol=0, atol=tolerance
             )
-        torch.testing.assert_close(log_mel(audio, 40), kaldi.fbank(audio[None], num_mel_bins=40), rtol=0, atol=2e-3)
+        torch.testing.assert_close(log_mel_of(audio, 40), kaldi.fbank(audio[None], num_mel_bins=40), rtol=0, atol=2e-3)

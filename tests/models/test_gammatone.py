@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from hubert_lightning.frames import count_frames
+from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models import gammatone as ours
 from hubert_lightning.models.splicing import splice
 
@@ -79,4 +80,7 @@ def test_nothing_is_left_on_the_host():
 
 def test_splicing_repeats_the_edges():
     frames = torch.tensor([[0, 10], [1, 11], [2, 12]])
-    assert splice(frames, 1, stride=2).tolist() == [[0, 10, 0, 10, 1, 11], [1, 11, 2, 12, 2, 12]]
+    assert splice(frames, Frames.of_lengths([3]).neighbours(1)[::2]).tolist() == [
+        [0, 10, 0, 10, 1, 11],
+        [1, 11, 2, 12, 2, 12],
+    ]

@@ -11,8 +11,8 @@ from support import NO_DROPOUT, TINY_LIPS, read_audio
 from hubert_lightning.corpus.video import stream_mouths
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
-from hubert_lightning.models.audio_visual import log_filterbank, stacked_filterbank
-from hubert_lightning.models.clip import Clip
+from hubert_lightning.models import audio_visual
+from hubert_lightning.models.clip import Clip, Intake
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
@@ -28,6 +28,16 @@ def seeded():
 
 def clip(frames, dtype=torch.float32):
     return Clip(0.1 * torch.randn(640 * frames, dtype=dtype), torch.randint(256, (frames, 96, 96), dtype=torch.uint8))
+
+
+def stacked_filterbank(waveform):
+    return audio_visual.stacked_filterbank(Pack.of([waveform], rate=25))
+
+
+def assert_same_filterbank(audio, expected, tolerance):
+    """It is cut, or padded with zeros, to four frames for each of the video's."""
+    found = audio_visual.log_filterbank(Pack.of([torch.from_numpy(audio)], rate=25)).flatten(0, 1)
+    np.testing.assert_allclose(found, np.pad(expected, [(0, 3), (0, 0)])[: len(found)], rtol=0, atol=tolerance)
 
 
 def tiny(**settings):
@@ -108,12 +118,6 @@ def test_a_frozen_front_end_keeps_its_statistics():
     assert not encoder.frontend.lips.stem_norm.running_mean.any()
 
 
-def test_the_gpu_path_is_wired():
-    encoder = tiny().to("meta")
-    encoder(Pack.of([clip(9), Clip(clip(4).audio)], np.arange(13) % 3 == 0, rate=25).to("meta"))[0].sum().backward()
-    assert all(parameter.grad is not None for parameter in encoder.parameters())
-
-
 @given(st.integers(1, 2000), st.integers(20, 700))
 def test_windows_keep_video_in_step_with_audio(frames, block):
     def first_values(pack):
@@ -123,7 +127,7 @@ def test_windows_keep_video_in_step_with_audio(frames, block):
     numbers = torch.arange(frames).byte()
     audio, video = torch.arange(640.0 * frames), numbers[:, None, None].expand(-1, 96, 96)
     blocks = map(Clip, audio.split(640 * block), video.split(block))
-    (rows,) = map_frames(first_values, [blocks], torch.device("cpu"), 25)
+    (rows,) = map_frames(first_values, [blocks], torch.device("cpu"), Intake(25))
     assert rows.T.tolist() == [numbers.tolist()] * 2
 
 
@@ -157,7 +161,7 @@ def test_hog_equals_scikit_image(seed, levels):
 def test_the_filterbank_equals_python_speech_features(length, silent):
     audio = np.random.default_rng(length).uniform(-1, 1, length) * (np.arange(length) >= silent)
     expected = python_speech_features.logfbank(audio * 32768)
-    np.testing.assert_allclose(log_filterbank(torch.from_numpy(audio)), expected, rtol=0, atol=1e-8)
+    assert_same_filterbank(audio, expected, 1e-8)
     stacked = np.pad(expected, [(0, -len(expected) % 4), (0, 0)]).reshape(-1, 104)[: count_frames(length, 25)]
     expected = (stacked - stacked.mean(1, keepdims=True)) / np.sqrt(stacked.var(1, keepdims=True) + 1e-5)
     np.testing.assert_allclose(stacked_filterbank(torch.from_numpy(audio)), expected, rtol=0, atol=1e-7)
@@ -168,4 +172,4 @@ def test_both_match_on_real_video(real_data):
     assert_same_hog(np.concatenate(list(stream_mouths(path))))
     audio = read_audio(path)
     expected = python_speech_features.logfbank(audio.astype(float) * 32768)
-    np.testing.assert_allclose(log_filterbank(torch.from_numpy(audio)), expected, rtol=0, atol=2e-3)
+    assert_same_filterbank(audio, expected, 2e-3)

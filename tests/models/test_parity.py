@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import NO_DROPOUT
+from support import NO_DROPOUT, mfcc_of
 from torch.nn import functional
 from torchaudio.models.wav2vec2.components import LogitGenerator
 
@@ -16,7 +16,6 @@ from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
-from hubert_lightning.units.mfcc import mfcc
 
 SHAPE = {"frontend_width": 24, "width": 48, "layers": 3, "heads": 4, "ffn_width": 80, **NO_DROPOUT}
 LAYOUTS = {
@@ -162,7 +161,7 @@ def test_loss_curve_follows_the_reference_for_200_steps(real_corpus):
         torch.from_numpy(each.audio[8_000 : 8_000 + rng.integers(8_000, 16_000)])
         for each in real_corpus.read(range(60))
     ]
-    frames = [mfcc(clip)[::2] for clip in clips]
+    frames = [mfcc_of(clip)[::2] for clip in clips]
     centroids = torch.cat(frames)[rng.choice(sum(map(len, frames)), UNITS, replace=False)]
     config = EncoderConfig(**SHAPE | {"layers": 2, "position_kernel": 16})
     predictor = Predictor(Encoder(config), ObjectiveConfig(embedding_width=16), [UNITS])

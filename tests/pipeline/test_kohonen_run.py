@@ -81,7 +81,7 @@ def test_context_reaches_20_ms_each_way_whatever_the_features(finished, tones, n
     name = str(finished[0] / name) if name in ("autoencoder", "round1") else name
     clip = Clip.of(next(Corpus(tones["valid"]).read(range(1))).audio, None)
     plain, joined = (
-        next(open_features(name, layer, False, context).extractor(torch.device("cpu"), "fp32")([clip]))
+        next(open_features(name, layer, False, context).extractor(torch.device("cpu"), "fp32")([clip])).values
         for context in (0, 2)
     )
     joined = joined.view(len(plain), 2 * reach + 1, -1)

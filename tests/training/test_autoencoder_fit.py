@@ -116,8 +116,8 @@ def test_packs_are_spliced_frames_of_every_corpus_in_any_order_of_reading(tones)
     assert all(data.training_packs()(n).spliced(2).equal(pack) for n, pack in zip(numbers, packs, strict=True))
     examples, found = torch.cat(packs), []
     for corpus in map(Corpus, (tones["train"], tones["valid"])):
-        frames = input_frames([torch.from_numpy(each.audio) for each in corpus.read(range(len(corpus)))])
-        found.append(torch.cdist(examples, torch.cat([splice(each, 2) for each in frames])).amin(1) < 0.05)
+        values, frames = input_frames([torch.from_numpy(each.audio) for each in corpus.read(range(len(corpus)))])
+        found.append(torch.cdist(examples, splice(values, frames.neighbours(2))).amin(1) < 0.05)
     assert found[0].any() and found[1].any() and (found[0] | found[1]).all()
     assert len(torch.cat([packs[0], packs[4]]).unique(dim=0)) == 40  # one pool gives both, and repeats no frame
     assert data.epoch_steps == pytest.approx(sum(each.header["seconds"] for each in data.corpora["train"]) / 0.2, 0.03)

@@ -15,11 +15,14 @@ from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.writer import Part
 from hubert_lightning.frames import count_frames
-from hubert_lightning.units import features
+from hubert_lightning.kernels import checks
+from hubert_lightning.units import features, kmeans
 from hubert_lightning.units.codebook import Codebook, nearest
+from hubert_lightning.units.kmeans import KMeans, Search
 from hubert_lightning.units.label import label
 from hubert_lightning.units.sample import draw
 
+CPU = torch.device("cpu")
 PUBLISHED = "facebook/wav2vec2-base-960h"
 
 
@@ -36,17 +39,12 @@ def noise(tmp_path_factory):
 
 
 def test_every_frame_asked_for_is_used_and_only_those_are_computed(noise, tmp_path, monkeypatch):
-    searched, computed, train, mfcc = [], [], faiss.Kmeans.train, features.mfcc
-
-    def watched(kmeans, frames):
-        objective = train(kmeans, frames)
-        searched.append(objective / kmeans.assign(frames)[0].mean())  # the objective is a sum over what FAISS kept
-
-    monkeypatch.setattr(faiss.Kmeans, "train", watched)
-    monkeypatch.setattr(features, "mfcc", lambda audio: computed.append(len(audio)) or mfcc(audio))
+    searched, computed, search, mfcc = [], [], Search.__call__, features.mfcc
+    monkeypatch.setattr(Search, "__call__", lambda *given: searched.append(len(given[1])) or search(*given))
+    monkeypatch.setattr(features, "mfcc", lambda pack: computed.extend(pack.num_samples) or mfcc(pack))
     fit = hubert("cluster", noise, tmp_path / "codebook", "--clusters", 10, "--sample", 50_000 / 180_000, "--json").json
     assert (fit["frames"], fit["held_out_frames"], fit["device"]) == (50_000, 2_500, "cpu")
-    assert searched == [pytest.approx(50_000, rel=0.01)]
+    assert searched == [50_000] * 25
     assert len(computed) == 107
     (drawn,) = draw([Corpus(noise)], Sampling(), 50_000, 0, 50)
     assert np.bincount(drawn.numbers // 15).min() >= 7
@@ -73,6 +71,42 @@ def test_nearest_is_the_closest_centroid(seed):
     generator = torch.Generator().manual_seed(seed)
     frames, centroids = (torch.randn(rows, 7, generator=generator) + 100 for rows in (200, 9))
     assert torch.equal(nearest(frames, centroids), torch.cdist(frames.double(), centroids.double()).argmin(1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_k_means_finds_what_faiss_finds_by_itself(seed):
+    points = checks.noise((3000, 24), torch.empty(0), seed) + torch.arange(3000)[:, None] % 7
+    options = {"init_method": faiss.ClusteringInitMethod_AFK_MC2, "max_points_per_centroid": 3000}
+    theirs = faiss.Kmeans(24, 12, niter=25, seed=seed, **options)
+    theirs.train(points.numpy())
+    np.testing.assert_allclose(KMeans(12, seed=seed).fit(points, CPU)[0], theirs.centroids, atol=1e-4)
+
+
+def test_k_means_refills_empty_clusters_and_starts_from_a_share_of_many_points(monkeypatch):
+    points = torch.cat([torch.zeros(3000, 8), checks.noise((60, 8), torch.empty(0))])
+    monkeypatch.setattr(kmeans, "MAX_STARTING_VALUES", 800)  # nearly all that it starts from are the same point
+    centroids, _ = KMeans(20).fit(points, CPU)
+    assert len(nearest(points, centroids).unique()) == 20
+
+
+@pytest.mark.parametrize("name", ["mfcc", "mfcc-delta", "gammatone"])
+@given(st.lists(st.integers(400, 9000), min_size=2, max_size=4), st.booleans(), st.sampled_from([0, 3]))
+def test_features_by_the_pack_are_those_of_each_utterance_alone(name, lengths, standardized, context):
+    waveforms = [checks.noise([length], torch.empty(0).double(), length) for length in lengths]
+    extract = features.open_features(name, None, standardized, context).extractor(CPU, "fp32")
+    (together,) = extract(waveforms)
+    assert together.lengths == [count_frames(length) for length in lengths]
+    alone = torch.cat([next(extract([waveform])).values for waveform in waveforms])
+    torch.testing.assert_close(together.values, alone)
+
+
+def test_shards_with_no_utterance_are_labelled_too(tmp_path):
+    audio = np.random.default_rng(0).normal(0, 0.1, (3, 16_000)).astype("f4")
+    corpus = write_corpus(tmp_path / "corpus", [[], audio[:2], [], [], audio[2:], []])
+    hubert("cluster", corpus, tmp_path / "codebook", "--clusters=4")
+    labels = label(corpus, tmp_path / "codebook", tmp_path / "labels", workers=2)
+    assert [shard["utterances"] for shard in labels.shards] == [0, 2, 0, 0, 1, 0]
+    assert [each.id for each in labels.read(range(3))] == ["u0", "u1", "u2"]
 
 
 def test_silence_and_a_nan_sample(tmp_path):

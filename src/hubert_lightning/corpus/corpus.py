@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,14 +44,22 @@ class Corpus(ShardSet):
                 f"{self.location} has no video. Prepare its source into a new folder with `hubert prepare --video`."
             )
 
-    def read(self, numbers: range | np.ndarray, video: bool = False) -> Iterator[Utterance]:
+    def read(
+        self, numbers: range | np.ndarray, video: bool = False, spans: Sequence[tuple[int, int]] | None = None
+    ) -> Iterator[Utterance]:
+        """With `spans`, only the audio from each one's first sample up to its second is decoded."""
         if video:
             self.require_video()
-        for sample in self.samples(numbers):
+        for place, sample in enumerate(self.samples(numbers)):
             try:
-                audio, _ = soundfile.read(io.BytesIO(sample["flac"]), dtype="float32")
+                with soundfile.SoundFile(io.BytesIO(sample["flac"])) as file:
+                    num_samples = file.frames
+                    first, after = spans[place] if spans else (0, num_samples)
+                    if first:
+                        file.seek(first)
+                    audio = file.read(after - first, "float32")
                 metadata = json.loads(sample["json"])
-                mouths = decode_sheets(sample, count_frames(len(audio), VIDEO_RATE)) if video else None
+                mouths = decode_sheets(sample, count_frames(num_samples, VIDEO_RATE)) if video else None
             except (soundfile.LibsndfileError, KeyError, OSError, ValueError) as error:
                 raise self._damaged(sample["__url__"], f"is damaged at {sample['__key__']} ({error})") from None
             yield Utterance(sample["__key__"], audio, metadata, mouths)

@@ -1,7 +1,6 @@
 """Reading a folder of WebDataset shards through its index. Corpora and label sets are both stored this way."""
 
 import hashlib
-import io
 import json
 import os
 import tarfile
@@ -31,6 +30,18 @@ def shard_name(shard: int) -> str:
 def sample_key(shard: int, position: int) -> str:
     """Keys are generated because WebDataset ends a key at its first dot. The user's id is in the sample's JSON."""
     return f"{shard:06d}-{position:06d}"
+
+
+def _members(data: bytes, shard: str) -> Iterator[dict[str, Any]]:
+    """The files in a stretch of a shard. A tar stream copies them in small steps, for a third of a loader's time."""
+    place = 0
+    while data[place : place + 1] not in (b"", b"\0"):  # zeros end a tar file
+        member = tarfile.TarInfo.frombuf(data[place : place + tarfile.BLOCKSIZE], "utf-8", "replace")
+        place += tarfile.BLOCKSIZE
+        if not 0 <= member.size <= len(data) - place:
+            raise tarfile.ReadError
+        yield {"fname": member.name, "data": data[place : place + member.size], "__url__": shard}
+        place += member.size + -member.size % tarfile.BLOCKSIZE
 
 
 class ShardSet:
@@ -127,13 +138,13 @@ class ShardSet:
         return digest.hexdigest()
 
     def _read_run(self, shard: int, first: int, count: int) -> list[dict[str, Any]]:
-        from webdataset.tariterators import group_by_keys, tar_file_iterator  # imports torch
+        from webdataset.tariterators import group_by_keys  # imports torch
 
         name, offsets, after = shard_name(shard), self.index["offset"], first + count
         end = offsets[after] if after < self.shard_starts[shard + 1] else self.shards[shard]["bytes"]
         try:
-            stream = io.BytesIO(read_bytes(self.location, name, (int(offsets[first]), int(end))))
-            samples = list(group_by_keys({**member, "__url__": name} for member in tar_file_iterator(stream)))
+            data = read_bytes(self.location, name, (int(offsets[first]), int(end)))
+            samples = list(group_by_keys(_members(data, name)))
         except (FileNotFoundError, tarfile.TarError) as error:
             raise self._damaged(name, f"cannot be read ({type(error).__name__})") from None
         position = first - int(self.shard_starts[shard])

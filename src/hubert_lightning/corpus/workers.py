@@ -15,8 +15,13 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.progress import Progress
 
 
+def own_cores() -> set[int]:
+    """Those that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(own_cores())
 
 
 def run_jobs(function: Callable[..., None], jobs: Iterable[tuple[Any, ...]], workers: int, progress: Progress) -> None:

@@ -1,33 +1,42 @@
 """The DataModule that every task shares: which rank reads which pack."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from lightning import LightningDataModule
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling, mix
 from hubert_lightning.corpus.shards import ShardSet
 from hubert_lightning.corpus.storage import is_url
-from hubert_lightning.corpus.workers import usable_cores
-from hubert_lightning.data.batch import Batch, Recordings
-from hubert_lightning.data.loaders import Endless, PackLoader, accumulation, equal_share
+from hubert_lightning.data import sizes
+from hubert_lightning.data.batch import Batch, Examples, Recordings
+from hubert_lightning.data.dealing import TrainingPasses, evaluation_passes, packs_per_rank
+from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.noise import Noise
-from hubert_lightning.data.schedule import Mixture, Stream, packs_in_order
+from hubert_lightning.data.schedule import Mixture, Schedule, Stream, packs_in_order
 from hubert_lightning.data.streams import crop_and_flip, drop_a_stream
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.frames import VIDEO_RATE, count_frames
+from hubert_lightning.kernels import switch
+from hubert_lightning.kernels.frames import Room
 from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.windows import GPU_PACK_SECONDS
 
 log = logging.getLogger(__name__)
 
 Locations = str | list[str] | None
-MAX_WORKERS = 6
+MAX_WORKERS, MAX_VIDEO_WORKERS = 6, 12  # six decode about twice the audio that an H100 trains base on
+# In a longer pass the first convolution's output would pass 2^31 values, which not every GPU kernel can index.
+MAX_PASS_SECONDS, MAX_VIDEO_PASS_SECONDS = 1200, 640
+SPEED_SETTINGS = ("workers", "packs_at_once")  # they may change between restarts
 SILENCE = Noise()
 CROPS, ORDER, EVALUATION = range(3)  # keep the random streams apart
 
@@ -63,6 +72,7 @@ class PackedData(LightningDataModule, ABC):
         audio_probability: float = 0.5,
         seed: int = 0,
         workers: int | None = None,
+        packs_at_once: int | None = None,
     ) -> None:
         """Packs of audio from prepared corpora.
 
@@ -71,7 +81,7 @@ class PackedData(LightningDataModule, ABC):
             valid: The corpus to validate on.
             test: The corpus for `hubert test` and `hubert predict`.
             batch_seconds: Audio per update, over all devices. A multiple of pack_seconds.
-            pack_seconds: Audio that a device takes at once. It decides the memory needed.
+            pack_seconds: Audio in a pack, which is the least that a device takes at once.
             sampling: How to balance several training corpora or languages.
             noise: Sound to add to the audio.
             overlap: A second kind, drawn independently, such as another talker.
@@ -79,12 +89,21 @@ class PackedData(LightningDataModule, ABC):
             audio_probability: Otherwise, how often it gets the audio rather than the lips.
             seed: Decides the order, crops, masks and dropout.
             workers: Loader processes per device. By default none when training on a CPU from local files.
+            packs_at_once: The most packs that a device takes in one pass. It changes speed and memory, not the data.
+                By default as many as fit a GPU's memory, and 1 on a CPU.
         """
         super().__init__()
         require_seed(seed)
         self.packs_per_update = packs_per_update(batch_seconds, pack_seconds)
         if not (0 <= both_probability <= 1 and 0 <= audio_probability <= 1):
             raise UserError("data.both_probability and data.audio_probability must be from 0 to 1.")
+        if (workers or 0) < 0 or (packs_at_once is not None and packs_at_once < 1):
+            raise UserError("data.workers cannot be negative, and data.packs_at_once must be at least 1.")
+        self.packs_at_once = packs_at_once
+        self.pass_sizes = dict.fromkeys(("train", "valid", "test"), packs_at_once or 1)
+        """The most packs in a pass, by split. The Trainer measures them on a GPU."""
+        self.spare_cores = 0
+        """This rank's cores, less the one that launches its work. The Trainer counts them."""
         self.pack_seconds, self.sampling, self.seed, self.workers = pack_seconds, sampling, seed, workers
         self.both_probability, self.audio_probability = both_probability, audio_probability
         splits = {"train": train, "valid": valid, "test": test}
@@ -92,10 +111,11 @@ class PackedData(LightningDataModule, ABC):
         self.noises = {"noise": noise, "overlap": overlap}
         self.sounds = {name: Corpus(each.corpus) for name, each in self.noises.items() if each.corpus}
         self.intake = Intake()
+        self._schedule: Schedule | None = None
 
     def serve(self, intake: Intake) -> None:
         """The task calls this once it knows its model, so that no setting has to repeat what the model reads."""
-        self.intake = intake
+        self.intake, self._schedule = intake, None
         for corpus in (corpus for corpora in self.corpora.values() for corpus in corpora if intake.sees):
             corpus.require_video()
 
@@ -108,13 +128,26 @@ class PackedData(LightningDataModule, ABC):
         """The most of a pack that one utterance takes."""
         return self.pack_frames
 
+    @property
+    def pack_limit(self) -> float:
+        """The frames that a pack is cropped to."""
+        return math.inf
+
     @abstractmethod
     def trainable(self, corpus: Corpus) -> np.ndarray:
         """The numbers of the utterances to train on. Any others are reported."""
 
     @abstractmethod
-    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
-        """The batch made of some utterances of one corpus."""
+    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
+        """The pack made of some utterances of one corpus."""
+
+    def join(self, packs: Sequence[Any]) -> Any:
+        """The batch for one pass."""
+        return Batch.of(packs, self.intake)
+
+    def stand_in(self, clips: list[Clip], mask: np.ndarray) -> Examples:
+        """A pack of these clips with made-up targets, to measure memory with."""
+        raise NotImplementedError
 
     @property
     def batch_settings(self) -> dict[str, Any]:
@@ -137,9 +170,11 @@ class PackedData(LightningDataModule, ABC):
     def shard_sets(self) -> Sequence[ShardSet]:
         return [*(corpus for corpora in self.corpora.values() for corpus in corpora), *self.sounds.values()]
 
-    def clips(self, corpus: Corpus, numbers: range | np.ndarray) -> tuple[list[Clip], list[dict[str, Any]]]:
+    def clips(
+        self, corpus: Corpus, numbers: range | np.ndarray, spans: Sequence[tuple[int, int]] | None = None
+    ) -> tuple[list[Clip], list[dict[str, Any]]]:
         """What the model reads of some utterances, and their metadata."""
-        utterances = list(corpus.read(numbers, video=self.intake.sees))
+        utterances = list(corpus.read(numbers, self.intake.sees, spans))
         return [Clip.of(each.audio, each.video) for each in utterances], [each.metadata for each in utterances]
 
     def augment(
@@ -153,37 +188,75 @@ class PackedData(LightningDataModule, ABC):
             clips = [drop_a_stream(clip, self.both_probability, self.audio_probability, rng) for clip in clips]
         return [crop_and_flip(clip, rng) for clip in clips]
 
-    def accumulation(self, world_size: int) -> int:
-        return accumulation(self.packs_per_update, world_size, self.pack_seconds)
+    def packs_per_rank(self, world_size: int) -> int:
+        return packs_per_rank(self.packs_per_update, world_size, self.pack_seconds)
 
     def check_shards(self) -> None:
         for shards in self.shard_sets:
             shards.check()
 
-    def training_packs(self) -> Callable[[int], Batch]:
-        """The function from a pack's number to its batch."""
-        corpora = self._required("train")
-        groups = mix(corpora, self.sampling, [self.trainable(corpus) for corpus in corpora])
-        streams = [
-            Stream(
-                group.numbers,
-                self.frames(corpora[group.corpus], group.numbers),
-                self.pack_frames,
-                (self.seed, ORDER, i),
-            )
-            for i, group in enumerate(groups)
-        ]
-        mixture = Mixture([group.share for group in groups])
-        return partial(self._training_pack, mixture, streams, [group.corpus for group in groups])
+    @property
+    def schedule(self) -> Schedule:
+        if self._schedule is None:
+            corpora = self._required("train")
+            groups = mix(corpora, self.sampling, [self.trainable(corpus) for corpus in corpora])
+            streams = []
+            for number, group in enumerate(groups):
+                frames = self.frames(corpora[group.corpus], group.numbers)
+                streams.append(Stream(group.numbers, frames, self.pack_frames, (self.seed, ORDER, number)))
+            mixture = Mixture([group.share for group in groups])
+            self._schedule = Schedule(mixture, streams, [group.corpus for group in groups])
+        return self._schedule
+
+    def training_reader(self) -> Callable[[int], Any]:
+        """The function from a pack's number to what `read` makes of it."""
+        return partial(self._training_pack, self.schedule)
+
+    def training_packs(self) -> Callable[..., Any]:
+        """The function from one or more packs' numbers to their batch."""
+        return partial(self._batch, self.training_reader())
 
     def frames(self, corpus: Corpus, numbers: np.ndarray | slice) -> np.ndarray:
         """The room that each utterance takes in a pack."""
         return np.minimum(count_frames(corpus.num_samples[numbers], self.intake.frame_rate), self.max_frames)
 
+    def usual_room(self, packs: int) -> Room | None:
+        """What nearly every training pass of so many packs fits into."""
+        return sizes.usual_room(self._sampled_packs("train"), packs, self.pack_limit)
+
+    def largest_room(self, split: str, packs: int) -> Room:
+        """What a pass would hold if each of its packs were the largest."""
+        frames, utterances, longest = sizes.usual_room(self._sampled_packs(split), 1, self.pack_limit)
+        if split == "train":  # beyond the sample
+            frames = int(min(self.pack_limit, max(stream.largest_pack for stream in self.schedule.streams)))
+            longest = max(stream.longest for stream in self.schedule.streams)
+        return Room(packs * frames, packs * utterances, longest)
+
+    def most_at_once(self, split: str) -> int:
+        """The packs that one pass could take, however much memory there were."""
+        seconds = MAX_VIDEO_PASS_SECONDS if self.intake.sees else MAX_PASS_SECONDS
+        return max(1, seconds * self.intake.frame_rate // self.largest_room(split, 1).frames)
+
+    def trial_batches(self, split: str, packs: int) -> Iterator[Any]:
+        """Made-up batches that take as much memory as any real pass of so many packs."""
+        usual = self.usual_room(packs) if split == "train" else None
+        for room in dict.fromkeys(filter(None, [usual, self.largest_room(split, packs)])):
+            clips = sizes.made_up_clips(room, self.intake)
+            few = np.arange(room.frames) % 100 < 10
+            for mask in (few, ~few):  # the front end works on the visible frames, and the heads on the masked ones
+                yield self.join([self.stand_in(clips, mask)])
+
+    def evaluation_share(self, split: str, world_size: int) -> int:
+        """The most packs of a split that one rank gets."""
+        return math.ceil(len(self._evaluation_packs(split)) / world_size)
+
     def train_dataloader(self) -> PackLoader:
         assert self.trainer is not None
-        first = self.trainer.global_step * self.packs_per_update + self.trainer.global_rank
-        return self._loader(self.training_packs(), Endless(first, self.trainer.world_size))
+        trainer, first = self.trainer, self.trainer.global_step
+        passes = TrainingPasses(
+            first, self.packs_per_update, trainer.global_rank, trainer.world_size, self.pass_sizes["train"]
+        )
+        return self._loader(self.training_packs(), passes)
 
     def val_dataloader(self) -> PackLoader:
         return self._evaluation_loader("valid")
@@ -196,19 +269,32 @@ class PackedData(LightningDataModule, ABC):
 
     def predict_dataloader(self) -> PackLoader:
         assert self.trainer is not None
-        packs = self._evaluation_packs("test")
-        share = equal_share(len(packs), self.trainer.global_rank, self.trainer.world_size)
-        return self._loader(partial(self._whole_utterances, packs), share)
+        packs, at_once = self._evaluation_packs("test"), self.packs_at_once or 1
+        if self.trainer.limit_predict_batches != 1 or isinstance(self.trainer.limit_predict_batches, int):
+            at_once = 1  # the limit counts packs
+        elif not self.packs_at_once and switch.is_gpu(self.trainer.strategy.root_device):
+            at_once = math.ceil(GPU_PACK_SECONDS / self.pack_seconds)  # these are packed again, to that size
+        passes = evaluation_passes(len(packs), self.trainer.global_rank, self.trainer.world_size, at_once)
+        return self._loader(partial(self._whole_utterances, packs), passes, on_device=False)
 
     def on_exception(self, exception: BaseException) -> None:
         """After a stop during validation, Lightning would leave the training workers, and the exit would wait."""
         assert self.trainer is not None
         self.trainer.fit_loop.teardown()
 
-    def _training_pack(self, mixture: Mixture, streams: list[Stream], corpora: list[int], number: int) -> Batch:
-        stream, position = mixture.locate(number)
-        rng = np.random.default_rng([self.seed, CROPS, number])
-        return self.read("train", corpora[stream], streams[stream].pack(position), rng)
+    def _batch(self, read: Callable[[int], Any], *numbers: int) -> Any:
+        return self.join([read(number) for number in numbers])
+
+    def _training_pack(self, schedule: Schedule, number: int) -> Examples:
+        return self.read("train", *schedule.pack(number), np.random.default_rng([self.seed, CROPS, number]))
+
+    def _sampled_packs(self, split: str) -> list[np.ndarray]:
+        """The lengths of each pack's utterances, from the index alone: for training, of the first packs."""
+        if split == "train":
+            packs = [self.schedule.pack(number) for number in range(sizes.SAMPLED_PACKS)]
+        else:
+            packs = [(corpus, np.array(utterances)) for corpus, utterances in self._evaluation_packs(split)]
+        return [self.frames(self.corpora[split][corpus], numbers) for corpus, numbers in packs]
 
     def _evaluation_packs(self, split: str) -> list[tuple[int, range]]:
         return [
@@ -220,32 +306,40 @@ class PackedData(LightningDataModule, ABC):
     def _evaluation_loader(self, split: str) -> PackLoader:
         assert self.trainer is not None
         packs = self._evaluation_packs(split)
-        share = equal_share(len(packs), self.trainer.global_rank, self.trainer.world_size)
-        return self._loader(partial(self._evaluation_pack, split, packs), share)
-
-    def _evaluation_pack(self, split: str, packs: list[tuple[int, range]], number: int) -> Batch:
-        corpus, utterances = packs[number % len(packs)]
-        batch = self.read(split, corpus, np.array(utterances), np.random.default_rng([self.seed, EVALUATION, number]))
-        return replace(batch, is_filler=number >= len(packs))
-
-    def _whole_utterances(self, packs: list[tuple[int, range]], number: int) -> Recordings:
-        corpus, utterances = packs[number] if number < len(packs) else (0, range(0))
-        clips, metadata = self.clips(self.corpora["test"][corpus], utterances)
-        rng = np.random.default_rng([self.seed, EVALUATION, number])
-        return Recordings(
-            [each["id"] for each in metadata], self.augment(clips, "test", corpus, np.array(utterances), rng)
+        passes = evaluation_passes(
+            len(packs), self.trainer.global_rank, self.trainer.world_size, self.pass_sizes[split]
         )
+        return self._loader(partial(self._evaluation_batch, split, packs), passes)
+
+    def _evaluation_batch(self, split: str, packs: list[tuple[int, range]], *numbers: int) -> Any:
+        """A rank that has no packs left repeats the first, to keep in step."""
+        read = []
+        for number in numbers or [0]:
+            corpus, utterances = packs[number]
+            rng = np.random.default_rng([self.seed, EVALUATION, number])
+            read.append(self.read(split, corpus, np.array(utterances), rng))
+        return replace(self.join(read), is_filler=not numbers)
+
+    def _whole_utterances(self, packs: list[tuple[int, range]], *numbers: int) -> Recordings:
+        recordings = Recordings([], [])
+        for number in numbers:
+            corpus, utterances = packs[number]
+            clips, metadata = self.clips(self.corpora["test"][corpus], utterances)
+            rng = np.random.default_rng([self.seed, EVALUATION, number])
+            recordings.ids += [each["id"] for each in metadata]
+            recordings.clips += self.augment(clips, "test", corpus, np.array(utterances), rng)
+        return recordings
 
     def _required(self, split: str) -> list[Corpus]:
         if not self.corpora[split]:
             raise UserError(f"This command needs a prepared corpus in data.{split}.")
         return self.corpora[split]
 
-    def _loader(self, read: Callable[[int], Any], numbers: Iterable[int]) -> PackLoader:
+    def _loader(self, read: Callable[..., Any], passes: Iterable[range], on_device: bool = True) -> PackLoader:
         assert self.trainer is not None
         device, workers = self.trainer.strategy.root_device, self.workers
-        if workers is None and device.type == "cpu":  # the step keeps every core busy; only a network wait can overlap
-            workers = 2 * any(is_url(shards.location) for shards in self.shard_sets)
-        elif workers is None:
-            workers = min(MAX_WORKERS, max(2, usable_cores() // self.trainer.num_devices - 1))
-        return PackLoader(read, numbers, workers, device)
+        if workers is None and switch.is_gpu(device):
+            workers = min(max(2, self.spare_cores), MAX_VIDEO_WORKERS if self.intake.sees else MAX_WORKERS)
+        elif workers is None:  # the step keeps every core busy, so only a wait for the network can overlap
+            workers = 2 if any(is_url(shards.location) for shards in self.shard_sets) else 0
+        return PackLoader(read, passes, workers, device if on_device else torch.device("cpu"))

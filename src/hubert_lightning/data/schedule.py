@@ -1,6 +1,7 @@
 """Which utterances each pack holds: a pure function of the seed, the pack's number and the index."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,6 +22,9 @@ class Stream:
         self.middles = frames.cumsum() - (frames + 1) // 2
         self.num_frames = int(frames.sum())
         self.packs_per_pass = max(1, self.num_frames // pack_frames)
+        self.longest = int(frames.max())
+        # Half of an utterance may stand out at each end of an arc.
+        self.largest_pack = min(self.num_frames, self.num_frames // self.packs_per_pass + 1 + self.longest)
         self._pass: tuple[int, int, np.ndarray] = (-1, 0, np.empty(0))  # number, origin, order of arcs
 
     def pack(self, position: int) -> np.ndarray:
@@ -56,6 +60,19 @@ class Mixture:
         cycle, slot = divmod(pack, len(self.streams))
         stream = int(self.streams[slot])
         return stream, cycle * int(self.counts[stream]) + int(self.places[slot])
+
+
+@dataclass(frozen=True)
+class Schedule:
+    mixture: Mixture
+    streams: list[Stream]
+    corpora: list[int]
+    """The corpus that each stream reads."""
+
+    def pack(self, number: int) -> tuple[int, np.ndarray]:
+        """A pack's corpus, and the numbers of its utterances there."""
+        stream, position = self.mixture.locate(number)
+        return self.corpora[stream], self.streams[stream].pack(position)
 
 
 def fit_to_budget(frames: np.ndarray, budget: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The DataModule for the autoencoder: gammatone frames, shuffled within pools of utterances."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from hubert_lightning.corpus.corpus import Corpus
-from hubert_lightning.data.packed import PackedData
+from hubert_lightning.data.packed import MAX_PASS_SECONDS, PackedData
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import FRAME_RATE, SHORT_RATE, count_frames
+from hubert_lightning.kernels.frames import Room
 from hubert_lightning.models.autoencoder import input_frames
-from hubert_lightning.models.pack import Tensors
+from hubert_lightning.models.gammatone import CHANNELS
+from hubert_lightning.models.splicing import splice
+from hubert_lightning.transfer import Tensors
 
 LANES_PER_PACK = 12  # so that 1, 2, 3, 4 or 6 loader workers never compute the same pool
 
@@ -24,14 +27,14 @@ class FrameBatch(Tensors):
     """(frames, channels) whole utterances, end to end."""
     places: Tensor
     """(examples, 3) the frame of each example, and the first and last frames of its utterance."""
-    seed: int
+    seeds: list[int]
     is_filler: bool = False
 
     def spliced(self, reach: int) -> Tensor:
-        """(examples, (2 x reach + 1) x channels), as `splice` gives them."""
+        """(examples, (2 x reach + 1) x channels)."""
         centre, first, last = self.places.split(1, 1)
         rows = (centre + torch.arange(-reach, reach + 1, device=centre.device)).clamp(first, last)
-        return self.frames.index_select(0, rows.flatten()).view(len(rows), -1)
+        return splice(self.frames, rows)
 
 
 class FrameData(PackedData):
@@ -47,7 +50,7 @@ class FrameData(PackedData):
 
         Args:
             batch_seconds: Frames per update over all devices, at 10 ms each. A multiple of pack_seconds.
-            pack_seconds: Frames that a device takes at once. Divide it by the number of devices.
+            pack_seconds: The frames in a pack. Divide it by the number of devices.
             pool_seconds: Audio that is read at once, and whose frames are shuffled together.
             epoch_steps: Updates in an epoch. By default, as many as make one pass over the training audio.
         """
@@ -82,16 +85,34 @@ class FrameData(PackedData):
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Any:
         """A pool: for training every frame of the utterances in random order, and otherwise every second one."""
         clips = self.augment(self.clips(self.corpora[split][corpus], numbers)[0], split, corpus, numbers, rng)
-        frames = input_frames([clip.audio for clip in clips])
-        lengths = np.array([len(each) for each in frames])
+        values, frames = input_frames([clip.audio for clip in clips])
+        lengths = np.array(frames.lengths)
         ends = lengths.cumsum()
         places = np.stack([np.arange(ends[-1]), (ends - lengths).repeat(lengths), (ends - 1).repeat(lengths)], 1)
         places = rng.permutation(places) if split == "train" else places[::2].copy()
-        return FrameBatch(torch.cat(frames), torch.from_numpy(places), seed=int(rng.integers(1 << 62)))
+        return FrameBatch(values, torch.from_numpy(places), seeds=[int(rng.integers(1 << 62))])
 
-    def training_packs(self) -> Callable[[int], Any]:
+    def join(self, packs: Sequence[FrameBatch]) -> FrameBatch:
+        if len(packs) == 1:
+            return packs[0]
+        firsts = np.cumsum([0, *(len(pack.frames) for pack in packs[:-1])]).tolist()
+        places = torch.cat([pack.places + first for pack, first in zip(packs, firsts, strict=True)])
+        return FrameBatch(torch.cat([pack.frames for pack in packs]), places, [pack.seeds[0] for pack in packs])
+
+    def usual_room(self, packs: int) -> Room | None:
+        return None
+
+    def most_at_once(self, split: str) -> int:
+        return max(1, int(MAX_PASS_SECONDS / (self.pack_seconds if split == "train" else self.pool_seconds)))
+
+    def trial_batches(self, split: str, packs: int) -> Iterator[FrameBatch]:
+        frames = self.largest_room(split, 1).frames * SHORT_RATE // FRAME_RATE
+        places = torch.zeros(self.examples if split == "train" else frames // 2, 3, dtype=torch.long)
+        yield self.join([FrameBatch(torch.zeros(frames, CHANNELS), places, seeds=[0])] * packs)
+
+    def training_reader(self) -> Callable[[int], Any]:
         packs_per_pool = round(self.pool_seconds / self.pack_seconds)
-        return _Lanes(super().training_packs(), LANES_PER_PACK * self.packs_per_update, packs_per_pool, self.examples)
+        return _Lanes(super().training_reader(), LANES_PER_PACK * self.packs_per_update, packs_per_pool, self.examples)
 
 
 class _Lanes:
@@ -112,4 +133,4 @@ class _Lanes:
         pool = self._open[lane][1]
         # Pools end with utterances, so one may be a little short and repeat a few frames, or long and leave a few.
         chosen = torch.arange(place * self.examples, (place + 1) * self.examples) % len(pool.places)
-        return replace(pool, places=pool.places[chosen], seed=pool.seed + place)
+        return replace(pool, places=pool.places[chosen], seeds=[pool.seeds[0] + place])

@@ -6,16 +6,15 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
 
 from hubert_lightning.corpus.corpus import Corpus
-from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.batch import Examples
 from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.masks import require_spans, span_mask
 from hubert_lightning.data.packed import PackedData
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, count_frames
-from hubert_lightning.models.pack import Pack
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.vocabulary import Kind, Vocabulary, spell, tidy
 
 log = logging.getLogger(__name__)
@@ -38,6 +37,8 @@ class TranscriptData(PackedData):
         super().__init__(**kwargs)
         require_spans(mask_probability, mask_span, "mask")
         self.symbols, self.mask_probability, self.mask_span = symbols, mask_probability, mask_span
+        self.channel_masks: tuple[int, float, int] | None = None
+        """The task sets this to the encoder's width, and the probability and the span of its channel masks."""
         for corpus in (*self.corpora["train"], *self.corpora["valid"]):
             _require_transcripts(corpus)
         for corpus in self.corpora["valid"]:
@@ -71,20 +72,44 @@ class TranscriptData(PackedData):
             self._require_scorable(corpus)
         return super().test_dataloader()
 
-    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
+    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
         clips, metadata = self.clips(self.corpora[split][corpus], numbers)
         probability, rate = self.mask_probability if split == "train" else 0, self.intake.frame_rate
         masks = [span_mask(count_frames(len(each.audio), rate), probability, self.mask_span, rng) for each in clips]
         texts = [tidy(each["text"]) if "text" in each else None for each in metadata]
         spellings = [self.vocabulary.encode(text or "") for text in texts]
-        return Batch(
-            pack=Pack.of(self.augment(clips, split, corpus, numbers, rng), np.concatenate(masks), rate=rate),
-            targets=torch.tensor([number for spelling in spellings for number in spelling], dtype=torch.long),
+        clips = self.augment(clips, split, corpus, numbers, rng)
+        seed = int(rng.integers(1 << 62))
+        return Examples(
+            clips=clips,
+            mask=np.concatenate(masks),
+            targets=np.array([number for spelling in spellings for number in spelling], dtype=np.int64),
             ids=[each["id"] for each in metadata],
-            seed=int(rng.integers(1 << 62)),
+            seed=seed,
             texts=texts,
             target_lengths=[len(spelling) for spelling in spellings],
+            hidden_channels=self._hidden_channels(len(clips), seed) if split == "train" else None,
         )
+
+    def stand_in(self, clips: list[Clip], mask: np.ndarray) -> Examples:
+        """With a symbol for every second frame, which is as fast as anyone speaks."""
+        lengths = [count_frames(len(clip.audio), self.intake.frame_rate) // 2 for clip in clips]
+        return Examples(
+            clips=clips,
+            mask=mask,
+            targets=np.ones(sum(lengths), dtype=np.int64),
+            ids=[""] * len(clips),
+            seed=0,
+            texts=[None] * len(clips),
+            target_lengths=lengths,
+            hidden_channels=self._hidden_channels(len(clips), 0),
+        )
+
+    def _hidden_channels(self, utterances: int, seed: int) -> np.ndarray | None:
+        if self.channel_masks is None:
+            return None
+        rng = np.random.default_rng(seed)
+        return np.stack([span_mask(*self.channel_masks, rng, min_spans=0) for _ in range(utterances)])
 
     def _require_scorable(self, corpus: Corpus) -> None:
         longest = corpus.num_samples.max() / SAMPLE_RATE

@@ -1,25 +1,24 @@
 """The DataModule for masked prediction."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.shards import ShardSet
-from hubert_lightning.data.batch import Batch
+from hubert_lightning.data.batch import Examples
 from hubert_lightning.data.labelled import join_labels, require_information, require_same_codebooks
 from hubert_lightning.data.masks import require_spans, span_mask
 from hubert_lightning.data.packed import Locations, PackedData, listed
 from hubert_lightning.data.schedule import fit_to_budget
 from hubert_lightning.data.streams import substitute
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE
+from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_samples
 from hubert_lightning.models.clip import Clip, Intake
-from hubert_lightning.models.pack import Pack
+from hubert_lightning.models.pack import Levels
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ class UnitData(PackedData):
         everything = [each for corpora in self.labelled.values() for each in corpora]
         require_same_codebooks(everything)
         require_information(self.labelled["train"])
-        self.targets = [
+        self.targets: list[dict[str, Any]] = [
             {"codebook": labels.codebook, "units": len(labels.counts)}
             for each in everything[:1]
             for labels in each.labels
@@ -87,6 +86,10 @@ class UnitData(PackedData):
     @property
     def max_frames(self) -> int:
         return min(self.pack_frames, round(self.crop_seconds * self.intake.frame_rate))
+
+    @property
+    def pack_limit(self) -> float:
+        return self.pack_frames
 
     @property
     def batch_settings(self) -> dict[str, Any]:
@@ -112,27 +115,54 @@ class UnitData(PackedData):
             log.info("Left out of training, because they are shorter than data.min_seconds: %d utterances", left_out)
         return numbers
 
-    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Batch:
-        if split not in self.labelled:
-            raise UserError(f"This command needs labels in data.{split}_labels.")
+    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
+        self._require_labels(split)
         source, rate = self.labelled[split][corpus], self.intake.frame_rate
         lengths = fit_to_budget(self.frames(source.corpus, numbers), self.pack_frames).tolist()
-        whole, metadata = self.clips(source.corpus, numbers)
-        crops, targets, masks = [], [], []
-        for clip, units, length in zip(whole, source.units(numbers, rate), lengths, strict=True):
+        stretches, targets, masks = [], [], []
+        for units, length in zip(source.units(numbers, rate), lengths, strict=True):
             first = int(rng.integers(units.shape[1] - length + 1))  # on a frame boundary, so labels keep their frames
-            crops.append(clip if length == units.shape[1] else clip.frames(first, length, rate))
+            stretches.append(None if length == units.shape[1] else (first, length))
             targets.append(units[:, first : first + length])
             masks.append(span_mask(length, self.mask_probability, self.mask_span, rng))
+        crops, whole, ids = self._crops(source.corpus, numbers, stretches)
         clips, mask, audio_mask = self.augment(crops, split, corpus, numbers, rng), np.concatenate(masks), None
-        # The level to standardise by is the whole utterance's, unless noise has changed it.
-        levels = [(a if b.audio is c.audio else c).audio for a, b, c in zip(whole, crops, clips, strict=True)]
+        levels = None
+        if whole:  # the level to standardise by is the whole utterance's, unless noise has changed it
+            levels = [(a if b.audio is c.audio else c).audio for a, b, c in zip(whole, crops, clips, strict=True)]
         if self.masking == "inputs":
             clips, video_mask = self._mask_videos(clips, lengths, rng)
             audio_mask = mask & self.intake.hears
             mask = audio_mask | video_mask
-        pack, ids = Pack.of(clips, mask, levels, rate, audio_mask), [each["id"] for each in metadata]
-        return Batch(pack, torch.from_numpy(np.concatenate(targets, 1)), ids, seed=int(rng.integers(1 << 62)))
+        return Examples(clips, mask, np.concatenate(targets, 1), ids, int(rng.integers(1 << 62)), audio_mask, levels)
+
+    def stand_in(self, clips: list[Clip], mask: np.ndarray) -> Examples:
+        targets = np.stack([np.arange(len(mask)) % target["units"] for target in self.targets])
+        return Examples(clips, mask, targets, [""] * len(clips), 0, mask if self.masking == "inputs" else None)
+
+    def trial_batches(self, split: str, packs: int) -> Iterator[Any]:
+        self._require_labels(split)
+        return super().trial_batches(split, packs)
+
+    def _require_labels(self, split: str) -> None:
+        if split not in self.labelled:
+            raise UserError(f"This command needs labels in data.{split}_labels.")
+
+    def _crops(
+        self, corpus: Corpus, numbers: np.ndarray, stretches: list[tuple[int, int] | None]
+    ) -> tuple[list[Clip], list[Clip] | None, list[str]]:
+        """Each utterance's stretch of frames, the whole utterances if those had to be decoded, and the ids."""
+        rate = self.intake.frame_rate
+        if self.intake.sees or Levels in self.intake.tables:
+            whole, metadata = self.clips(corpus, numbers)
+            crops = [clip.frames(*part, rate) if part else clip for clip, part in zip(whole, stretches, strict=True)]
+            return crops, whole, [each["id"] for each in metadata]
+        spans = []
+        for part, num_samples in zip(stretches, corpus.num_samples[numbers].tolist(), strict=True):
+            first = part[0] * SAMPLE_RATE // rate if part else 0
+            spans.append((first, first + count_samples(part[1], rate) if part else num_samples))
+        crops, metadata = self.clips(corpus, numbers, spans)
+        return crops, None, [each["id"] for each in metadata]
 
     def _mask_videos(
         self, clips: list[Clip], lengths: list[int], rng: np.random.Generator

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.kernels import with_spare_rows
+from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.boltzmann import contrastive_divergence
 from hubert_lightning.models.clip import Intake
 from hubert_lightning.models.filterbank import standardize
 from hubert_lightning.models.gammatone import CHANNELS, gammatone
-from hubert_lightning.models.pack import with_spare_rows
-from hubert_lightning.models.splicing import neighbours
+from hubert_lightning.models.splicing import splice
 
 ROWS_AT_ONCE = 2048
 
@@ -66,13 +67,17 @@ class AutoencoderConfig:
         return 2 * (3 * sum(weights) - weights[0] if machine is None else sum(weights[:machine]) + 5 * weights[machine])
 
 
-def input_frames(waveforms: Sequence[Tensor]) -> list[Tensor]:
+def input_frames(waveforms: Sequence[Tensor]) -> tuple[Tensor, Frames]:
     """Gammatone frames with the unit variance that a Gaussian Boltzmann machine assumes. Call it with autocast off."""
-    return [standardize(frames) for frames in gammatone(waveforms)]
+    energies = gammatone(waveforms)
+    frames = Frames.of_lengths([len(each) for each in energies]).to(waveforms[0].device)
+    return standardize(torch.cat(energies), frames), frames
 
 
 class Bottleneck(nn.Module):
     """The half of the autoencoder that makes features."""
+
+    intake = Intake()
 
     def __init__(self, config: AutoencoderConfig) -> None:
         super().__init__()
@@ -92,10 +97,12 @@ class Bottleneck(nn.Module):
             inputs = layer(inputs).sigmoid()
         return inputs
 
-    def encode(self, frames: Tensor, stride: int = 1) -> Tensor:
-        """One utterance's `input_frames` to the bottleneck values of every `stride`th."""
-        windows = neighbours(frames, self.config.input_context)[::stride].transpose(1, 2)  # a view, copied in parts
-        return torch.cat([self(with_spare_rows(part.flatten(1)))[: len(part)] for part in windows.split(ROWS_AT_ONCE)])
+    def encode(self, inputs: Tensor, neighbours: Tensor) -> Tensor:
+        """`input_frames`, and the (outputs, 2 x input_context + 1) rows to join, to (outputs, bottleneck)."""
+        parts = []
+        for rows in neighbours.split(ROWS_AT_ONCE):
+            parts.append(self(with_spare_rows(splice(inputs, rows)))[: len(rows)])
+        return torch.cat(parts)
 
 
 class Autoencoder(nn.Module):

@@ -19,6 +19,8 @@ class Intake(NamedTuple):
     frame_rate: int = FRAME_RATE
     hears: bool = True
     sees: bool = False
+    tables: tuple[type, ...] = ()
+    """The kinds of `Table` to make for each pack."""
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hubert_lightning.kernels import Linear, rows_at
+from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.linear import Linear
-from hubert_lightning.models.pack import Frames, with_spare_rows
 from hubert_lightning.models.transformer import Layer
 
 TAPS = 3
@@ -25,6 +25,5 @@ class ConvolutionLayer(Layer):
         joined = (owner[1:] == owner[:-1])[:, None]  # (rows + 1, 1): whether a row follows on from the one before
         near = torch.cat([source.roll(1, 0) * joined[:-1], source, source.roll(-1, 0) * joined[1:]], 1)
         if wanted is not None:
-            rows = with_spare_rows(wanted.index)
-            x, near = x.index_select(0, rows), near.index_select(0, rows)
+            x, near = rows_at(x, wanted), rows_at(near, wanted)
         return self._finish(x, self.convolution(near), self.convolution_norm)

@@ -7,21 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.kernels import Linear, dropout_by_pack, residual_norm
+from hubert_lightning.kernels.frames import Frames
+from hubert_lightning.kernels.precision import Precision, autocast
+from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.audio_visual import AudioVisualFrontend
-from hubert_lightning.models.clip import Clip
+from hubert_lightning.models.clip import Clip, Intake
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.convolution import ConvolutionLayer
-from hubert_lightning.models.dropout import dropout
 from hubert_lightning.models.filterbank import FilterbankFrontend
-from hubert_lightning.models.gradients import with_zero_gradients
-from hubert_lightning.models.linear import Linear
 from hubert_lightning.models.lips import LipFrontend
-from hubert_lightning.models.pack import Frames, Pack, with_spare_rows
+from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.position import PositionTerm
-from hubert_lightning.models.precision import Precision, autocast
 from hubert_lightning.models.transformer import TransformerLayer
 from hubert_lightning.models.waveform import WaveformFrontend
 from hubert_lightning.models.windows import map_frames
@@ -40,8 +39,8 @@ class Encoder(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.config = config
-        self.recomputes = False
-        """Whether each layer's activations are computed again in the backward pass, rather than kept."""
+        self.runner = LayerRunner()
+        """A task replaces it for training, to compile, replay or recompute the layers."""
         self.frontend = FRONTENDS[config.frontend](config)
         self.frontend.requires_grad_(config.frontend_grad_scale > 0)
         self.projection_norm = nn.LayerNorm(config.frontend_width) if config.projection_norm else nn.Identity()
@@ -70,11 +69,9 @@ class Encoder(nn.Module):
         weights = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith(later)}
         return Encoder.from_weights(replace(self.config, layers=layer), weights)
 
-    def compile_layers(self, **options: Any) -> None:
-        """One graph serves every layer and every pack size."""
-        torch._dynamo.config.optimize_ddp = False  # a graph per layer overlaps with the all-reduce as it is
-        for layer in self.layers:
-            layer.compile(dynamic=True, **options)
+    @property
+    def intake(self) -> Intake:
+        return self.config.intake._replace(tables=tuple(self.frontend.tables))  # type: ignore[arg-type]
 
     def forward(
         self, pack: Pack, wanted: Frames | None = None, hidden_channels: Tensor | None = None
@@ -127,17 +124,17 @@ class Encoder(nn.Module):
         """(layers, frames, width) for each clip, holding one pack at a time."""
         for number in layers:
             self.config.require_layer(number)
-        device, dtype, rate = self.mask_vector.device, self.mask_vector.dtype, self.config.intake.frame_rate
+        device, dtype = self.mask_vector.device, self.mask_vector.dtype
 
         def encode(pack: Pack) -> Tensor:
             with torch.no_grad(), autocast(device, precision):
                 return self.layer_outputs(pack, layers).to(dtype)
 
         clips = (replace(clip, audio=clip.audio.to(dtype)) for clip in clips)
-        return (x.transpose(0, 1) for x in map_frames(encode, clips, device, rate))
+        return (x.transpose(0, 1) for x in map_frames(encode, clips, device, self.intake))
 
     def _clips(self, waveforms: Sequence[Tensor] | None, videos: Sequence[Tensor] | None) -> list[Clip]:
-        _, hears, sees = self.config.intake
+        hears, sees = self.intake.hears, self.intake.sees
         if not ((hears and waveforms is not None) or (sees and videos is not None)):
             raise UserError(f"This model needs {' or '.join(['waveforms'] * hears + ['videos'] * sees)}.")
         if videos is not None and (not sees or (waveforms is not None and len(waveforms) != len(videos))):
@@ -146,7 +143,8 @@ class Encoder(nn.Module):
         return [Clip.checked(audio, video, str(number)) for number, (audio, video) in enumerate(pairs)]
 
     def _embed(self, features: Tensor, pack: Pack, hidden_channels: Tensor | None = None) -> Tensor:
-        visible = dropout(self.projection(self.projection_norm(features)), self.config.input_dropout, self.training)
+        visible = self.projection(self.projection_norm(features))
+        visible = dropout_by_pack(visible, self.config.input_dropout, self.training, pack.shares(pack.computed))
         x = self.mask_vector.to(visible.dtype).repeat(len(pack.frames.index), 1)
         x = x.index_copy_(0, pack.computed.index, visible)
         return x if hidden_channels is None else x.masked_fill(hidden_channels[pack.frames.owner], 0)
@@ -154,14 +152,8 @@ class Encoder(nn.Module):
     def _layer_outputs(self, x: Tensor, pack: Pack, wanted: Frames | None = None) -> Iterator[Tensor]:
         config = self.config
         x = x + self.position(x, pack.frames)
-        x = with_spare_rows(dropout(x if config.norm_first else self.norm(x), config.dropout, self.training))
-        skipped = (torch.rand(config.layers, device="cpu") < config.layer_drop).tolist() if self.training else None
-        for number, layer in enumerate(self.layers):
-            subset = wanted if number == config.layers - 1 else None
-            if skipped and skipped[number]:
-                x = with_zero_gradients(x if subset is None else x.index_select(0, subset.index), layer.parameters())
-            elif self.recomputes and torch.is_grad_enabled():
-                x = checkpoint(layer, x, pack.frames, subset, use_reentrant=False)
-            else:
-                x = layer(x, pack.frames, subset)
-            yield x[: len((subset or pack.frames).index)]
+        if not config.norm_first:
+            x = residual_norm(x, self.norm)
+        x = dropout_by_pack(x, config.dropout, self.training, pack.shares(pack.frames))
+        kept = pack.draw_by_pack(config.layers) >= config.layer_drop if self.training else None
+        return self.runner.outputs(list(self.layers), x, pack.frames, wanted, kept)

@@ -1,5 +1,6 @@
 """The arithmetic in a training step."""
 
+from hubert_lightning.models.blocks import Blocks
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.convolution import TAPS
 from hubert_lightning.models.lips import STAGES
@@ -11,7 +12,7 @@ def training_flops(config: EncoderConfig, pack: Pack) -> float:
     frames, computed, width = len(pack.frames.index), len(pack.computed.index), config.width
     frontend = 0.0
     if config.frontend == "waveform":
-        taps = 3 * (8 + 4 + 2 + 1) * len(pack.block_starts) + 2 * (2 + 1) * computed
+        taps = 3 * (8 + 4 + 2 + 1) * pack.table(Blocks).count + 2 * (2 + 1) * computed
         frontend = taps * config.frontend_width**2
     elif pack.mouths:
         frontend = len(pack.mouths.rows) * _resnet_products(config)

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hubert_lightning.frames import SAMPLE_RATE, SHORT_RATE, count_frames
+from hubert_lightning.kernels import switch
+from hubert_lightning.transfer import send
 
 CHANNELS, LOWEST_HZ, HIGHEST_HZ = 40, 150.0, 3750.0
 ORDER, ROOT = 4, 15
@@ -25,7 +27,7 @@ EAR_Q, MIN_BANDWIDTH_HZ = 9.26449, 24.7
 # A block yields STRIDE hops. The lowest filter rings for BEFORE hops, and the low-pass looks AFTER hops ahead.
 BEFORE, STRIDE, AFTER = 9, 53, 2
 BLOCK = (BEFORE + STRIDE + AFTER) * HOP
-BLOCKS_AT_ONCE = {"cpu": 2, "other": 512}  # on a CPU, few enough to stay in the cache
+CPU_BLOCKS_AT_ONCE, GPU_BLOCKS_AT_ONCE = 2, 512  # on a CPU, few enough to stay in the cache
 
 
 def centre_frequencies() -> Tensor:
@@ -53,7 +55,7 @@ def responses(hertz: Tensor) -> Tensor:
 def _filters(device: torch.device, dtype: torch.dtype) -> Tensor:
     hertz = torch.fft.rfftfreq(BLOCK, 1 / NARROW_RATE, dtype=torch.float64)
     low_pass = torch.special.ndtr((CUTOFF_HZ - hertz) / CUTOFF_SPREAD_HZ)
-    return (responses(hertz) * low_pass / 2).to(device, dtype)  # the inverse transform is half as long
+    return send((responses(hertz) * low_pass / 2).to(dtype), device)  # the inverse transform is half as long
 
 
 def _blocks(waveform: Tensor, hops: int) -> Tensor:
@@ -76,7 +78,7 @@ def gammatone(waveforms: Sequence[Tensor]) -> list[Tensor]:
     """16 kHz (samples,) tensors to (frames, 40): the 15th root of each channel's power in 25.6 ms, every 10 ms."""
     lengths = [count_frames(len(waveform), SHORT_RATE) for waveform in waveforms]
     blocks = [_blocks(waveform, length + 2) for waveform, length in zip(waveforms, lengths, strict=True)]
-    at_once = BLOCKS_AT_ONCE["cpu" if waveforms[0].is_cpu else "other"]
+    at_once = GPU_BLOCKS_AT_ONCE if switch.is_gpu(waveforms[0].device) else CPU_BLOCKS_AT_ONCE
     energies = torch.cat([_hop_energies(some) for some in torch.cat(blocks).split(at_once)]).flatten(0, 1)
     whole = energies[..., 0] + energies[..., 1]
     power = (whole[:-2] + whole[1:-1] + energies[2:, :, 0]) / WINDOW

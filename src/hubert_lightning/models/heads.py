@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hubert_lightning.models.precision import at_least_fp32, no_autocast
+from hubert_lightning.kernels.precision import at_least_fp32, no_autocast
 
 
 class CosineHead(nn.Module):

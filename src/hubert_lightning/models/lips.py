@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hubert_lightning.kernels import PReLU
+from hubert_lightning.kernels.gradients import with_zero_gradients
+from hubert_lightning.kernels.precision import compute_dtype
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.gradients import with_zero_gradients
 from hubert_lightning.models.pack import STEM_FRAMES, Mouths, Pack
-from hubert_lightning.models.precision import compute_dtype
-from hubert_lightning.models.prelu import PReLU
 
 GREY_MEAN, GREY_DEVIATION = 0.421, 0.165
 MOVEMENT_DEVIATION = 0.05
@@ -38,6 +38,8 @@ class Block(nn.Module):
 
 
 class LipFrontend(nn.Module):
+    tables = ()
+
     def __init__(self, config: EncoderConfig, width: int) -> None:
         super().__init__()
         self.config, channels = config, config.resnet_width
@@ -46,6 +48,7 @@ class LipFrontend(nn.Module):
         widths = [channels << stage for stage in range(STAGES) for _ in range(config.resnet_blocks)]
         self.trunk = nn.Sequential(*map(Block, [channels, *widths], widths))
         self.projection = nn.Linear(widths[-1], width)
+        self.train()  # Lightning never calls it, and a frozen one must start in evaluation mode
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.config.frontend_grad_scale > 0)  # frozen, the statistics stay too
@@ -67,7 +70,7 @@ class LipFrontend(nn.Module):
             sums = reduce(torch.add, sums.unflatten(side, (-1, shrink)).unbind(side + 1))
         grey = sums.to(weight.dtype).div_(255 * shrink**2)
         if self.config.subtract_still:
-            pixels = torch.cat([clip - clip.mean(0) for clip in grey.split(mouths.lengths)]).div_(MOVEMENT_DEVIATION)
+            pixels = grey.sub_(mouths.pictures.means(grey.flatten(1)).view_as(grey)).div_(MOVEMENT_DEVIATION)
         else:
             pixels = grey.sub_(GREY_MEAN).div_(GREY_DEVIATION)
         stacks = functional.pad(pixels.to(compute_dtype(weight)), (0, 0, 0, 0, 0, 1))[mouths.neighbours]

@@ -1,22 +1,20 @@
 """The encoder's input: utterances laid end to end, with every index that a step needs worked out on the host."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Self
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hubert_lightning.frames import FRAME_RATE, HOP, count_frames
+from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, SHORT_RATE, count_frames
+from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.clip import Clip, as_clip
+from hubert_lightning.transfer import Tensors
 
-# The first five convolutions map 160 samples to one vector every 80. So a run of n frames takes 4n + 1 blocks.
-BLOCK = 80
-BLOCKS_PER_FRAME = HOP // BLOCK
-BLOCK_OVERHANG = 5  # the first convolution's last window in a block reaches this far into the next
-# oneDNN generates code for each new shape, which can take as long as a small model's step.
-CPU_LENGTH_STEP = 32
+TAIL = 2600  # zeros after the audio: front ends read it in equal pieces, and the last may run this far past its end
 SEEN_SIZE = 88  # the part of a stored mouth that models see
 STEM_FRAMES = 5
 
@@ -26,58 +24,37 @@ def centre_crop(video: Tensor) -> Tensor:
     return video[:, margin : margin + SEEN_SIZE, margin : margin + SEEN_SIZE]
 
 
-def rounded_length(length: int) -> int:
-    return -(-length // CPU_LENGTH_STEP) * CPU_LENGTH_STEP
+class Table(Tensors, ABC):
+    """Bookkeeping that a front end wants of each pack. It names its kinds in `tables`, and the loader makes them."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, pack: "Pack") -> Self:
+        """From a pack on the host."""
 
 
-def with_spare_rows(x: Tensor) -> Tensor:
-    """On a CPU, add rows of zeros that bring the length to one of a few. They attend to nothing and are dropped."""
-    return torch.cat([x, x.new_zeros(rounded_length(len(x)) - len(x), *x.shape[1:])]) if x.device.type == "cpu" else x
-
-
-class Tensors:
-    """A dataclass that Lightning and the loader can move as a whole."""
-
-    def to(self, device: torch.device | str) -> Self:
-        return _map_tensors(self, lambda tensor: tensor.to(device, non_blocking=torch.device(device).type == "cuda"))
-
-    def pin_memory(self) -> Self:
-        return _map_tensors(self, Tensor.pin_memory)
-
-
-def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: _map_tensors(getattr(value, f.name), function) for f in fields(value)})
-    return value
+Kind = TypeVar("Kind", bound=Table)
 
 
 @dataclass
-class Frames(Tensors):
-    """Some of a pack's frames, in order."""
+class Levels(Table):
+    """For standardising the audio."""
 
-    index: Tensor
-    """(frames,) positions in the pack."""
-    owner: Tensor
-    """(frames,) the utterance of each."""
-    bounds: Tensor
-    """(utterances + 1,) int32: where each utterance's share starts."""
-    lengths: list[int]
-    longest: int
+    moments: Tensor
+    """(utterances, 2) float64 mean and variance of each utterance before it was cropped."""
 
     @classmethod
-    def where(cls, chosen: np.ndarray, owner: np.ndarray) -> Self:
-        lengths = np.bincount(owner[chosen], minlength=owner[-1] + 1)
-        bounds = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
-        index, owner = np.flatnonzero(chosen), owner[chosen]
-        return cls(
-            torch.from_numpy(index),
-            torch.from_numpy(owner),
-            torch.from_numpy(bounds),
-            lengths.tolist(),
-            int(lengths.max()),
-        )
+    def of(cls, pack: "Pack") -> Self:
+        return cls.of_waveforms(pack.waveforms)
+
+    @classmethod
+    def of_waveforms(cls, waveforms: Iterable[Tensor]) -> Self:
+        moments = []
+        for waveform in waveforms:
+            samples = waveform.double()
+            mean = samples.mean()
+            moments.append(torch.stack([mean, (samples @ samples / len(samples) - mean.square()).clamp_min(0)]))
+        return cls(torch.stack(moments))
 
 
 @dataclass
@@ -85,8 +62,8 @@ class Mouths(Tensors):
     """The video of those utterances that have it."""
 
     pixels: Tensor
-    """(frames, SEEN_SIZE, SEEN_SIZE) uint8."""
-    lengths: list[int]
+    """(pictures, SEEN_SIZE, SEEN_SIZE) uint8."""
+    pictures: Frames
     rows: Tensor
     """(wanted,) places among the pack's computed frames."""
     neighbours: Tensor
@@ -100,7 +77,7 @@ class Mouths(Tensors):
         inside = owners[near] == owners[near[:, STEM_FRAMES // 2, None]]
         return cls(
             pixels=torch.cat([centre_crop(video) for video in videos if video is not None]),
-            lengths=[len(video) for video in videos if video is not None],
+            pictures=Frames.of_lengths([len(video) for video in videos if video is not None]),
             rows=torch.from_numpy(np.flatnonzero(seen[computed])),
             neighbours=torch.from_numpy(np.where(inside, near - STEM_FRAMES // 2, seen.sum())),
         )
@@ -108,11 +85,13 @@ class Mouths(Tensors):
 
 @dataclass
 class Pack(Tensors):
+    """In training it may join several of the schedule's packs, which a device then takes in one pass."""
+
     audio: Tensor
-    """(samples,) the utterances with nothing between them, then a few zeros."""
+    """(samples + TAIL,) the utterances with nothing between them."""
     num_samples: list[int]
-    moments: Tensor
-    """(utterances, 2) float64 mean and variance of each utterance before it was cropped."""
+    sample_bounds: Tensor
+    """(utterances + 1,) where each utterance starts in the audio."""
     frames: Frames
     masked: Frames
     visible: Frames
@@ -123,20 +102,21 @@ class Pack(Tensors):
     muted: Tensor
     """(utterances,) True where it is to leave the audio out."""
     mouths: Mouths | None
-    block_starts: Tensor
-    """(blocks,) the first sample of each block that a visible frame depends on."""
-    blocks_per_utterance: list[int]
-    frame_blocks: Tensor
-    """(4 x visible frames,) the blocks at which each visible frame's four vectors start."""
+    parts: list[int]
+    """The number of utterances from each of the packs that it joins."""
+    tables: dict[type[Table], Any] = field(default_factory=dict)
+    generators: list[torch.Generator | None] = field(default_factory=list)
+    """What each of those packs draws its warps and layer drop from. None, or no entry, is torch's own generator."""
 
     @classmethod
     def of(
         cls,
         utterances: Sequence[Clip | Tensor],
         mask: np.ndarray | None = None,
-        uncropped: Sequence[Tensor] | None = None,
         rate: int = FRAME_RATE,
         audio_mask: np.ndarray | None = None,
+        tables: Iterable[type[Table]] = (),
+        parts: Sequence[int] | None = None,
     ) -> Self:
         """`mask` is True for each hidden frame, over all the utterances in order.
 
@@ -144,36 +124,26 @@ class Pack(Tensors):
         """
         clips = list(map(as_clip, utterances))
         waveforms, videos = [clip.audio for clip in clips], [clip.video for clip in clips]
-        num_samples = np.array([len(waveform) for waveform in waveforms])
-        num_frames = count_frames(num_samples, rate)
-        owner = np.repeat(np.arange(len(waveforms)), num_frames)
+        num_samples = np.array([waveform.shape[0] for waveform in waveforms])
+        frames = Frames.of_lengths(count_frames(num_samples, rate))
+        owner = frames.owner.numpy()
         mask = np.zeros(len(owner), dtype=bool) if mask is None else mask
-        first_sample, first_frame = num_samples.cumsum() - num_samples, num_frames.cumsum() - num_frames
-        frame_starts = first_sample[owner] + HOP * (np.arange(len(owner)) - first_frame[owner])
-
-        ends_run = np.append(mask[1:] | (owner[1:] != owner[:-1]), True)
-        blocks_per_frame = BLOCKS_PER_FRAME + ends_run[~mask]
-        first_block = blocks_per_frame.cumsum() - blocks_per_frame
-        block_starts = np.repeat(frame_starts[~mask] - BLOCK * first_block, blocks_per_frame)
-        block_starts += BLOCK * np.arange(len(block_starts))
-        blocks_per_utterance = np.bincount(owner[~mask], blocks_per_frame, minlength=len(waveforms))
-
         computed = ~mask if audio_mask is None else np.ones_like(mask)
-        return cls(
-            audio=torch.cat([*waveforms, waveforms[0].new_zeros(BLOCK_OVERHANG)]),
+        pack = cls(
+            audio=torch.cat([*waveforms, waveforms[0].new_zeros(TAIL)]),
             num_samples=num_samples.tolist(),
-            moments=torch.stack([_moments(waveform) for waveform in uncropped or waveforms]),
-            frames=Frames.where(np.ones_like(mask), owner),
+            sample_bounds=torch.from_numpy(np.concatenate([[0], num_samples.cumsum()])),
+            frames=frames,
             masked=Frames.where(mask, owner),
             visible=Frames.where(~mask, owner),
             masks_inputs=audio_mask is not None,
             hidden_audio=torch.from_numpy(np.zeros_like(mask) if audio_mask is None else audio_mask),
             muted=torch.tensor([clip.muted for clip in clips]),
             mouths=Mouths.of(videos, computed, owner) if any(video is not None for video in videos) else None,
-            block_starts=torch.from_numpy(block_starts),
-            blocks_per_utterance=blocks_per_utterance.astype(int).tolist(),
-            frame_blocks=torch.from_numpy((first_block[:, None] + np.arange(BLOCKS_PER_FRAME)).ravel()),
+            parts=list(parts or [len(clips)]),
         )
+        pack.tables = {kind: kind.of(pack) for kind in tables}
+        return pack
 
     @property
     def computed(self) -> Frames:
@@ -182,10 +152,36 @@ class Pack(Tensors):
 
     @property
     def waveforms(self) -> tuple[Tensor, ...]:
-        return self.audio[:-BLOCK_OVERHANG].split(self.num_samples)
+        return self.audio[:-TAIL].split(self.num_samples)
 
+    def table(self, kind: type[Kind]) -> Kind:
+        """One that the loader has not made is made now, which waits for a GPU."""
+        if kind not in self.tables:
+            self.tables[kind] = kind.of(self.to("cpu")).to(self.audio.device)
+        return self.tables[kind]
 
-def _moments(waveform: Tensor) -> Tensor:
-    samples = waveform.double()
-    mean = samples.mean()
-    return torch.stack([mean, (samples @ samples / len(samples) - mean.square()).clamp_min(0)])
+    def short_frames(self, joined: int) -> tuple[Tensor, Tensor]:
+        """(frames, joined) twice: the first sample of each 10 ms frame in a frame, and the utterance's samples left."""
+        hop, owner = SAMPLE_RATE // SHORT_RATE, self.frames.owner
+        firsts = self.sample_bounds[owner].add(self.frames.places(), alpha=hop * joined)
+        starts = firsts[:, None] + torch.arange(0, hop * joined, hop, device=owner.device)
+        return starts, self.sample_bounds[1:][owner, None] - starts
+
+    def shares(self, frames: Frames) -> list[tuple[int, torch.Generator | None]]:
+        """For each of the packs that it joins: how many of these frames are its own, and its generator."""
+        ends = np.cumsum(self.parts).tolist()
+        counts = [sum(frames.lengths[end - size : end]) for size, end in zip(self.parts, ends, strict=True)]
+        return list(zip(counts, self._generators(), strict=True))
+
+    def draw_by_utterance(self) -> Tensor:
+        """(utterances,) uniform numbers on the host, which do not depend on which packs share the pass."""
+        draws = zip(self.parts, self._generators(), strict=True)
+        return torch.cat([torch.rand(size, generator=generator, device="cpu") for size, generator in draws])
+
+    def draw_by_pack(self, count: int) -> Tensor:
+        """(count, utterances) likewise, where a pack's utterances get the same numbers."""
+        draws = [torch.rand(count, generator=generator, device="cpu") for generator in self._generators()]
+        return torch.stack(draws, 1)[:, np.repeat(np.arange(len(self.parts)), self.parts)]
+
+    def _generators(self) -> list[torch.Generator | None]:
+        return self.generators or [None] * len(self.parts)

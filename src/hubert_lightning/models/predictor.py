@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.kernels.frames import Frames
+from hubert_lightning.kernels.precision import at_least_fp32
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.heads import CosineHead
-from hubert_lightning.models.pack import Frames, Pack
-from hubert_lightning.models.precision import at_least_fp32
+from hubert_lightning.models.pack import Pack
 
 
 @dataclass(frozen=True)
@@ -110,9 +111,8 @@ class Predictor(nn.Module):
             predictions = logits.argmax(1)
             losses.append(functional.cross_entropy(logits, targets, reduction="sum"))
             correct.append((predictions == targets).sum())
+            ones = torch.ones_like(targets)
             for name, ids in (("targets", targets), ("predictions", predictions)):
                 # A histogram. `bincount` would wait for the GPU.
-                sums[f"{kind}_{name}_{number}"] = ids.new_zeros(logits.shape[1]).index_add_(
-                    0, ids, torch.ones_like(ids)
-                )
+                sums[f"{kind}_{name}_{number}"] = ids.new_zeros(logits.shape[1]).index_add_(0, ids, ones)
         return sums | {f"{kind}_loss": torch.stack(losses), f"{kind}_correct": torch.stack(correct)}

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from hubert_lightning.kernels.gradients import with_zero_gradients
+from hubert_lightning.kernels.precision import at_least_fp32, no_autocast
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.models.gradients import with_zero_gradients
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.models.precision import at_least_fp32, no_autocast
 from hubert_lightning.models.vocabulary import Vocabulary
 
 

@@ -4,11 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hubert_lightning.models.attention import attend
+from hubert_lightning.kernels import Linear, attend, dropout, linear, residual_norm, rows_at
+from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.dropout import dropout
-from hubert_lightning.models.linear import Linear, linear
-from hubert_lightning.models.pack import Frames, with_spare_rows
 
 
 class Layer(nn.Module):
@@ -31,8 +29,8 @@ class Layer(nn.Module):
         x = dropout(mixed, self.config.dropout, self.training, onto=x)
         if self.config.norm_first:
             return self._feed_forward(self.ffn_norm(x), onto=x)
-        x = norm(x)
-        return self.ffn_norm(self._feed_forward(x, onto=x))
+        x = residual_norm(x, norm)
+        return residual_norm(self._feed_forward(x, onto=x), self.ffn_norm)
 
     def _feed_forward(self, x: Tensor, onto: Tensor) -> Tensor:
         hidden = dropout(functional.gelu(self.ffn_in(x)), self.config.ffn_dropout, self.training)
@@ -53,8 +51,7 @@ class TransformerLayer(Layer):
         source = self.attention_norm(x) if config.norm_first else x
         q, k, v = linear(source, self.qkv.weight, self._bias()).unflatten(1, (3, config.heads, -1)).unbind(1)
         if wanted is not None:
-            rows = with_spare_rows(wanted.index)
-            x, q = x.index_select(0, rows), q.index_select(0, rows)
+            x, q = rows_at(x, wanted), rows_at(q, wanted)
         attended = attend(q, k, v, wanted or frames, frames, config.attention_dropout if self.training else 0.0)
         return self._finish(x, self.attention_out(attended.flatten(1)), self.attention_norm)
 

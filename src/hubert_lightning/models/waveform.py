@@ -1,20 +1,19 @@
 """The waveform front end: seven convolutions, run channels last and only under the visible frames."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hubert_lightning import kernels
+from hubert_lightning.kernels.precision import compute_dtype
+from hubert_lightning.models.blocks import BLOCK, FIRST_KERNEL, FIRST_STRIDE, WINDOWS_PER_STRETCH, Blocks, Stretches
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.linear import convolve, convolves_faster, linear
-from hubert_lightning.models.pack import BLOCK, BLOCK_OVERHANG, Pack
-from hubert_lightning.models.precision import compute_dtype
+from hubert_lightning.models.pack import Levels, Pack, Table
 
-KERNELS = (10, 3, 3, 3, 3, 2, 2)
-STRIDES = (5, 2, 2, 2, 2, 2, 2)
+KERNELS = (FIRST_KERNEL, 3, 3, 3, 3, 2, 2)
+STRIDES = (FIRST_STRIDE, 2, 2, 2, 2, 2, 2)
 BLOCK_LAYERS = 5  # these run on blocks; the rest never look outside their own frame
-SPARE_ROWS = 15  # each layer of three taps then has 2n + 1 rows to make n of
+PADDED_TAPS = 16  # a window, a constant and zeros: matrix units want a multiple of 8
 
 
 class WaveformFrontend(nn.Module):
@@ -31,85 +30,81 @@ class WaveformFrontend(nn.Module):
         # The modules hold the parameters in their usual shapes. GroupNorm is applied by `_first_layer`.
         grouped = config.conv_norm == "group"
         self.norms = nn.ModuleList([nn.GroupNorm(width, width)] if grouped else [nn.LayerNorm(width) for _ in KERNELS])
+        self.tables: list[type[Table]] = [Blocks]
+        if grouped:
+            self.tables.append(Stretches)
+        if config.standardize_audio:
+            self.tables.append(Levels)
 
     def forward(self, pack: Pack) -> Tensor:
         """(visible frames, width)."""
-        return self._later_layers(self._first_layer(pack), pack.frame_blocks)
+        x = self._first_layer(pack)
+        for layer, conv in enumerate(self.convs):
+            if layer == BLOCK_LAYERS:  # this drops the last output of each visible run, which mixes in the next run
+                x = x.index_select(0, pack.table(Blocks).frame_blocks)
+            if layer > 0:
+                x = _stride_two(x, conv.weight, conv.bias)  # type: ignore[arg-type]
+            if self.config.conv_norm == "layer":
+                x = kernels.norm_gelu(x, self.norms[layer].weight, self.norms[layer].bias)  # type: ignore[arg-type]
+            else:
+                x = functional.gelu(x)
+        return x
 
     def _first_layer(self, pack: Pack) -> Tensor:
-        """(16 x blocks + SPARE_ROWS, width). Standardisation and GroupNorm fold into each utterance's weights."""
-        conv, dtype = self.convs[0], compute_dtype(self.convs[0].get_parameter("weight"))
-        weight = conv.get_parameter("weight")[:, 0].double().expand(len(pack.num_samples), -1, -1)
-        bias = weight.new_zeros(weight.shape[:2]) + (conv.get_parameter("bias") if self.config.conv_bias else 0)
+        """(16 x blocks, width). Standardisation and GroupNorm fold into each utterance's weights."""
+        conv, blocks = self.convs[0], pack.table(Blocks)
+        taps = conv.get_parameter("weight")
+        weight = taps.flatten(1).double().expand(len(pack.num_samples), -1, -1)  # (utterances, width, 10)
+        bias = weight.new_zeros(weight.shape[:2])
+        if self.config.conv_bias:
+            bias = bias + conv.get_parameter("bias")
         if self.config.standardize_audio:
-            mean, variance = pack.moments.unbind(1)
+            mean, variance = pack.table(Levels).moments.unbind(1)
             weight = weight * (variance + self.config.standardize_eps).rsqrt()[:, None, None]
             bias = bias - mean[:, None] * weight.sum(2)
         if self.config.conv_norm == "group":
             weight, bias = self._fold_group_norm(pack, weight, bias)
 
-        blocks = pack.audio.unfold(0, BLOCK + BLOCK_OVERHANG, 1)[pack.block_starts].to(dtype)
         # A constant input carries the bias, which spares a pass over the largest tensor of the step.
-        windows = functional.pad(blocks.unfold(1, KERNELS[0], STRIDES[0]), (0, 1), value=1.0)
-        weights = torch.cat([weight, bias[..., None]], 2).to(dtype)
-        shares = zip(windows.split(pack.blocks_per_utterance), weights, strict=True)
-        rows = [functional.linear(share.flatten(0, 1), weight) for share, weight in shares]
-        return torch.cat([*rows, rows[0].new_zeros(SPARE_ROWS, weights.shape[1])])
+        windows = _windows(pack.audio, blocks.starts, BLOCK // FIRST_STRIDE, compute_dtype(taps), PADDED_TAPS)
+        zeros = bias.new_zeros(*bias.shape, PADDED_TAPS - FIRST_KERNEL - 1)
+        weights = torch.cat([weight, bias[..., None], zeros], 2).to(taps.dtype)
+        # Chosen before they are rounded to bf16, so that the chunks' gradients add up in float32.
+        weights = weights.index_select(0, blocks.chunk_owner).to(windows.dtype)
+        return torch.bmm(windows.flatten(1, 2), weights.mT).flatten(0, 1)
 
     def _fold_group_norm(self, pack: Pack, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """A channel's mean and variance over time follow from those of the 10-sample windows, given float64."""
-        windows = [waveform.double().unfold(0, KERNELS[0], STRIDES[0]).contiguous() for waveform in pack.waveforms]
-        means = torch.stack([each.new_ones(len(each)) @ each / len(each) for each in windows])
-        covariances = torch.stack([each.T @ each / len(each) for each in windows]) - means[:, None] * means[..., None]
+        """A channel's mean and variance over time follow from those of the 10-sample windows."""
+        means, covariances = _window_statistics(pack)
         variance = (weight @ covariances * weight).sum(2)
         centre = bias + (weight * means[:, None]).sum(2)
         norm = self.norms[0]
         scale = norm.get_parameter("weight") * (variance + 1e-5).rsqrt()
         return weight * scale[..., None], (bias - centre) * scale + norm.get_parameter("bias")
 
-    def _later_layers(self, x: Tensor, frame_blocks: Tensor) -> Tensor:
-        for layer, conv in enumerate(self.convs):
-            if layer == BLOCK_LAYERS:
-                x = x.index_select(0, frame_blocks)
-            if layer > 0:
-                x = _stride_two(x, conv.weight, conv.bias)  # type: ignore[arg-type]
-            if self.config.conv_norm == "layer":
-                x = self.norms[layer](x)
-            x = functional.gelu(x)
-        return x
+
+def _windows(audio: Tensor, starts: Tensor, count: int, dtype: torch.dtype, size: int) -> Tensor:
+    """(*starts.shape, count, size): successive 10-sample windows from each start, each followed by ones."""
+    samples = audio.unfold(0, FIRST_STRIDE * (count - 1) + FIRST_KERNEL, 1)[starts]
+    windows = samples.new_ones(*starts.shape, count, size, dtype=dtype)
+    windows[..., :FIRST_KERNEL] = samples.unfold(-1, FIRST_KERNEL, FIRST_STRIDE)
+    return windows
+
+
+def _window_statistics(pack: Pack) -> tuple[Tensor, Tensor]:
+    """Each utterance's (10,) mean window and (10, 10) covariance, in float64, since speech makes it near singular."""
+    stretches, size = pack.table(Stretches), FIRST_KERNEL + 1
+    windows = _windows(pack.audio, stretches.starts, WINDOWS_PER_STRETCH, torch.float64, size)
+    outside = torch.arange(WINDOWS_PER_STRETCH, device=windows.device) >= stretches.windows_left[:, None]
+    windows.masked_fill_(outside[..., None], 0)
+    # The constant makes the last row the sum of the windows, and its last entry their number.
+    sums = windows.new_zeros(len(pack.num_samples), size, size).index_add_(0, stretches.owner, windows.mT @ windows)
+    moments = sums / sums[:, -1:, -1:]
+    means = moments[:, -1, :-1]
+    return means, moments[:, :-1, :-1] - means[:, None] * means[..., None]
 
 
 def _stride_two(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """(length, width) to (length // 2, width). Seen as pairs of rows, the first two taps are one linear layer."""
-    if weight.shape[2] == 2:
-        return linear(x.view(-1, 2 * x.shape[1]), weight.mT.flatten(1), bias)
-    if convolves_faster(x[1:], weight):
-        return convolve(x, weight.mT, bias, stride=2)
-    dtype = compute_dtype(weight)
-    y = _ThreeTaps.apply(x.to(dtype), *weight.to(dtype).mT.flatten(1).split(2 * x.shape[1], 1))
-    return y if bias is None else y + bias.to(dtype)
-
-
-class _ThreeTaps(torch.autograd.Function):
-    """The third tap reads the first half of the next pair. Autograd would copy both tensors to add the two products.
-
-    The last output of each visible run mixes in the next run, and is never used.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, first_two: Tensor, third: Tensor) -> Tensor:
-        ctx.save_for_backward(x, first_two, third)
-        return (_pairs(x) @ first_two.T).addmm_(x[2::2], third.T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, first_two, third = ctx.saved_tensors
-        x_grad = torch.empty_like(x)
-        x_grad[-1] = 0
-        torch.mm(grad, first_two, out=_pairs(x_grad))
-        x_grad[2::2] += grad @ third
-        return x_grad, grad.T @ _pairs(x), grad.T @ x[2::2]
-
-
-def _pairs(x: Tensor) -> Tensor:
-    return x[:-1].view(-1, 2 * x.shape[1])
+    if weight.shape[2] == 2:  # seen as pairs of rows, it is a linear layer
+        return kernels.linear(x.view(-1, 2 * x.shape[1]), weight.mT.flatten(1), bias)
+    return kernels.convolve_three_taps(x, weight, bias)

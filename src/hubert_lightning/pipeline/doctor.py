@@ -7,24 +7,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.fabric import Fabric
 
 from hubert_lightning import slurm as scheduler
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import write_text
-from hubert_lightning.pipeline.device_checks import MODELS, check_features, check_step
+from hubert_lightning.kernels.checks import faults
+from hubert_lightning.pipeline.device_checks import MODELS, check_features, check_kernels, check_step, measure_rate
 from hubert_lightning.pipeline.jobs import script
 from hubert_lightning.pipeline.site import read_site
 from hubert_lightning.training.launch import require_one_task_per_device
-from hubert_lightning.units.kmeans import KMeans, gpu_fault
+from hubert_lightning.units.kmeans import KMeans, searches_on
 
 
 def doctor(
     slurm: str | None = None, devices: int | None = None, nodes: int = 1, overrides: dict[str, Any] | None = None
 ) -> str | None:
-    """Check FAISS on the GPU, an all-reduce over all devices, features and training steps, each against the CPU.
+    """Check an all-reduce, FAISS, the fast kernels, features and training steps, and measure how fast base trains.
 
     Args:
         slurm: A site. The checks then run as a short job on its training resources, and this waits for it.
@@ -41,8 +41,10 @@ def doctor(
     fabric.launch()
     checks: dict[str, Callable[[], str]] = {"all-reduce": lambda: _all_reduce(fabric)}
     if fabric.is_global_zero:
-        checks |= {"FAISS": lambda: _faiss(on_gpu), "features": lambda: check_features(fabric.device)}
-        checks |= {f"{model} training step": partial(check_step, fabric.device, on_gpu, model) for model in MODELS}
+        own = {"kernels": check_kernels, "FAISS": _faiss, "features": check_features}
+        checks |= {name: partial(check, fabric.device) for name, check in own.items()}
+        checks |= {f"{model} training step": partial(check_step, fabric.device, model) for model in MODELS}
+        checks["speed"] = partial(measure_rate, fabric.device)
     failed = []
     for name, check in checks.items():
         try:
@@ -65,14 +67,14 @@ def _all_reduce(fabric: Fabric) -> str:
     return f"{fabric.world_size} ranks on {fabric.device.type}"
 
 
-def _faiss(on_gpu: bool) -> str:
-    if on_gpu and (fault := gpu_fault()):
-        raise RuntimeError(f"{fault}, so clustering would run on the CPU")
-    if not on_gpu:
-        points = np.repeat(np.eye(4, dtype=np.float32), 50, 0)
-        if KMeans(4).fit(points, use_gpu=False)[0].round().sum(0).tolist() != [1] * 4:
-            raise RuntimeError("k-means misses four plain clusters")
-    return "the GPU agrees with the CPU" if on_gpu else "on the CPU; there is no GPU here"
+def _faiss(device: torch.device) -> str:
+    on_gpu = device.type == "cuda"
+    if on_gpu and not searches_on(device):
+        raise RuntimeError(f"{faults['FAISS', device]}, so clustering would run on the CPU")
+    centroids, _ = KMeans(4).fit(torch.eye(4, device=device).repeat_interleave(50, 0), device)
+    if centroids.round().sum(0).tolist() != [1] * 4:
+        raise RuntimeError("k-means misses four plain clusters")
+    return "it searches on the GPU as torch does" if on_gpu else "on the CPU; there is no GPU here"
 
 
 def _as_job(site: str, overrides: dict[str, Any]) -> str:

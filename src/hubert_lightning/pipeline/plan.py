@@ -9,6 +9,7 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.data.noise import Noise
+from hubert_lightning.data.packed import SPEED_SETTINGS as DATA_SPEED_SETTINGS
 from hubert_lightning.data.packed import listed, packs_per_update
 from hubert_lightning.data.units import require_masking
 from hubert_lightning.errors import UserError, require_seed
@@ -187,7 +188,7 @@ class Plan:
         """Those of the whole run's settings that cannot change a result. They apply beyond the rounds too."""
         shared = self.recipe.shared
         free = {
-            "data": ["workers"],
+            "data": DATA_SPEED_SETTINGS,
             "model": SPEED_SETTINGS,
             "trainer": set(shared["trainer"]) - set(TRAINER_RESULT_SETTINGS),
         }
@@ -204,7 +205,11 @@ class Plan:
         require_seed(parsed["data"]["seed"])
         settings: dict[str, Any] = {
             "model": {key: value for key, value in parsed["model"].items() if key not in SPEED_SETTINGS},
-            "data": {key: value for key, value in parsed["data"].items() if key not in ("workers", *MANAGED["data"])},
+            "data": {
+                key: value
+                for key, value in parsed["data"].items()
+                if key not in (*DATA_SPEED_SETTINGS, *MANAGED["data"])
+            },
             "trainer": {key: parsed["trainer"][key] for key in TRAINER_RESULT_SETTINGS},
             "train": [each.fingerprint for each in train],
         }

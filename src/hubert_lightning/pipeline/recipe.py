@@ -10,7 +10,7 @@ from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.prepare import MAX_REJECT_SHARE
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.checkpoint import AUTOENCODER
-from hubert_lightning.models.precision import Precision
+from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.settings import build, find_settings, merged, read_settings
 from hubert_lightning.units.cluster import choose_quantizer, quantizer_settings, require_sample
 from hubert_lightning.units.features import BUILT_IN

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hubert_lightning.changes import require_same_settings
-from hubert_lightning.data.loaders import accumulation
+from hubert_lightning.data.dealing import packs_per_rank
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import RUN_FILE, remove_partials, sole_writer
 from hubert_lightning.pipeline.estimate import estimate
@@ -129,7 +129,7 @@ def _require_even_shares(plan: Plan, site: Site | None) -> None:
         ):
             raise UserError(f"trainer.devices is {devices}, and this machine has {torch.cuda.device_count()} GPUs.")
         try:
-            accumulation(stage.packs_per_update, devices, stage.settings["data"]["pack_seconds"])
+            packs_per_rank(stage.packs_per_update, devices, stage.settings["data"]["pack_seconds"])
         except UserError as error:
             raise UserError(f"{stage.name}: {error}") from None
 

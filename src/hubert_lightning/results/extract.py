@@ -11,7 +11,7 @@ from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write
 from hubert_lightning.interop.loading import load_encoder
-from hubert_lightning.models.precision import Precision
+from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.progress import Progress
 from hubert_lightning.results.audio_files import existing, read_file
 from hubert_lightning.units.codebook import Codebook

@@ -12,10 +12,11 @@ from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
 from hubert_lightning.interop.loading import load_encoder
+from hubert_lightning.kernels.frames import Frames
+from hubert_lightning.kernels.precision import Precision, autocast, for_inference
 from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.filterbank import standardize as standardized
-from hubert_lightning.models.precision import Precision, autocast, for_inference
-from hubert_lightning.models.windows import map_frames
+from hubert_lightning.models.windows import map_packs
 from hubert_lightning.progress import Progress
 from hubert_lightning.results.alignments import read_alignments
 from hubert_lightning.results.quality import count_pairs, scores
@@ -49,7 +50,7 @@ def sweep(
     """
     where, audio, alignments = choose_devices(device)[0], Corpus(corpus), read_alignments(phones)
     encoder = for_inference(load_encoder(model), where, precision)
-    rate, _, sees = encoder.config.intake
+    rate, sees = encoder.intake.frame_rate, encoder.intake.sees
     ids = {number: entry["id"] for number, entry in enumerate(audio.metadata()) if entry["id"] in alignments.spans}
     order = np.random.default_rng(seed).permutation(np.array(list(ids), dtype=int))
     lengths = count_frames(audio.num_samples[order], rate)
@@ -57,19 +58,21 @@ def sweep(
     if (num_frames := count_frames(audio.num_samples[chosen], rate).sum()) < clusters:
         raise UserError(f"{phones} aligns only {num_frames} frames of {corpus}. Check that their ids match.")
 
-    layers, outputs = range(1, encoder.config.layers + 1), []
+    layers, outputs, sizes = range(1, encoder.config.layers + 1), [], []
     clips = (Clip.of(utterance.audio, utterance.video) for utterance in audio.read(chosen, sees))
     with torch.no_grad(), autocast(where, precision), Progress("features", len(chosen), "utterances") as progress:
-        for output in map_frames(lambda pack: encoder.layer_outputs(pack, layers), clips, where, rate):
-            outputs.append(output.cpu())
-            progress.advance()
+        for output in map_packs(lambda pack: encoder.layer_outputs(pack, layers), clips, where, encoder.intake):
+            outputs.append(output.values.cpu())
+            sizes += output.lengths
+            progress.advance(len(output.lengths))
     rows = []
     for layer in layers:
-        each = [output[:, layer - 1].float() for output in outputs]
-        frames = torch.cat([standardized(x) for x in each] if standardize else each)
+        frames = torch.cat([output[:, layer - 1] for output in outputs]).to(where).float()
+        if standardize:
+            frames = standardized(frames, Frames.of_lengths(sizes).to(where))
         require_finite(frames)
-        centroids, _ = KMeans(clusters, seed=seed).fit(frames.numpy(), use_gpu=where.type == "cuda")
-        units = nearest(frames, torch.from_numpy(centroids)).split([len(x) for x in each])
+        centroids, _ = KMeans(clusters, seed=seed).fit(frames, where)
+        units = nearest(frames, centroids.to(where)).cpu().split(sizes)
         sequences = (UnitSequence(ids[number], found.numpy()) for number, found in zip(chosen, units, strict=True))
         rows.append({"layer": layer, **scores(count_pairs(sequences, alignments, clusters, rate), rate)})
     return rows

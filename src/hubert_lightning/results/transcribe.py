@@ -10,9 +10,9 @@ from torch import Tensor
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.loading import load_recognizer
+from hubert_lightning.kernels.precision import Precision, autocast, for_inference
 from hubert_lightning.models.config import Streams
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.models.precision import Precision, autocast, for_inference
 from hubert_lightning.models.windows import map_windows
 from hubert_lightning.results.audio_files import existing, stream_file
 from hubert_lightning.results.beam_search import BeamSearch
@@ -56,13 +56,15 @@ def transcribe(
     search = BeamSearch(recognizer.vocabulary, rate, lm, lexicon, beam, lm_weight, word_score) if lm else None
 
     def encode(pack: Pack) -> Tensor:
+        """Read back once for the whole pack: the scores for a search, and otherwise the best symbols."""
         with torch.no_grad(), autocast(where, precision):
-            return recognizer(pack)
+            scores = recognizer(pack)
+        return (scores if search else scores.argmax(1)).cpu()
 
     names = iter(files)
     path: list[int] = []
-    for scores, is_last in map_windows(encode, recordings, where, rate, batch_seconds):
-        path += search.advance(scores.cpu(), is_last) if search else scores.argmax(1).tolist()
+    for rows, is_last in map_windows(encode, recordings, where, encoder.intake, batch_seconds):
+        path += search.advance(rows, is_last) if search else rows.tolist()
         if is_last:
             words, path = recognizer.vocabulary.words(path), []
             times = [{"word": text, "start": start / rate, "end": end / rate} for text, start, end in words]

@@ -9,10 +9,11 @@ import torch
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SHORT_RATE
 from hubert_lightning.interop.checkpoint import AUTOENCODER
+from hubert_lightning.kernels.gradients import with_zero_gradients
 from hubert_lightning.models.autoencoder import Autoencoder, AutoencoderConfig
-from hubert_lightning.models.gradients import with_zero_gradients
-from hubert_lightning.tasks.base import Sums, Task
+from hubert_lightning.tasks.base import Task
 from hubert_lightning.tasks.plateau import Plateau
+from hubert_lightning.tasks.totals import Sums
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +125,9 @@ class Autoencoding(Task):
             loss = with_zero_gradients(loss, self._idle_parameters())
         return sums | {"loss": loss, "count": count}
 
+    def trial_loss(self, batch: Any) -> torch.Tensor:
+        return self.network(batch.spliced(self.config.input_context).to(self.dtype)).sum()
+
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter in self._idle_parameters():
             parameter.grad = None
@@ -142,6 +146,7 @@ class Autoencoding(Task):
         return frames / SHORT_RATE, frames * self.config.training_flops(self.machine_at(max(0, self.global_step - 1)))
 
     def on_validation_start(self) -> None:
+        super().on_validation_start()
         if self.trainer.state.fn == "fit" and 0 < self.global_step <= self.pretraining_steps:
             self.network.unroll()
 

@@ -6,21 +6,23 @@ from typing import Any, ClassVar
 
 import torch
 from lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, distributed
 
 from hubert_lightning.changes import require_same_settings
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.checkpoint import FORMAT_VERSION, SECTION
+from hubert_lightning.kernels import switch
+from hubert_lightning.kernels.frames import Room
+from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.clip import Intake
 from hubert_lightning.models.flops import training_flops
+from hubert_lightning.tasks.totals import Sums, Totals
 from hubert_lightning.training.tracking import Tracker
 
 MAX_SKIPS_IN_A_ROW = 10
 SPEED_SETTINGS = ("compile", "recompute")  # they cannot change a result
-
-Sums = dict[str, Tensor]
 
 
 class Task(LightningModule, ABC):
@@ -34,9 +36,7 @@ class Task(LightningModule, ABC):
         super().__init__()
         self.clip_norm, self.compiles, self.recomputes = clip_norm, compile, recompute
         self.network = None
-        self._update: Sums = {}
-        self._since_report: Sums = {}
-        self._evaluation: Sums = {}
+        self._update, self._since_report, self._evaluation = Totals(), Totals(), Totals()
         self._skips = torch.zeros(2, dtype=torch.long)  # in all, and in a row
 
     @abstractmethod
@@ -49,7 +49,7 @@ class Task(LightningModule, ABC):
 
     @abstractmethod
     def sums(self, batch: Batch) -> Sums:
-        """Totals over a pack. The objective is the update's `loss` over its `count`."""
+        """Totals over a pass. The objective is the update's `loss` over its `count`."""
 
     @abstractmethod
     def metrics(self, sums: Sums) -> dict[str, float]:
@@ -65,7 +65,7 @@ class Task(LightningModule, ABC):
 
     @property
     def intake(self) -> Intake:
-        return self.network.encoder.config.intake
+        return self.network.encoder.intake
 
     @property
     def data(self) -> Any:
@@ -86,8 +86,25 @@ class Task(LightningModule, ABC):
         """Called once with each epoch's validation metrics, on every rank, before that step's checkpoint."""
 
     def work(self, batch: Any) -> tuple[float, float]:
-        """A training pack's seconds of audio and floating-point operations."""
+        """A training pass's seconds of audio and floating-point operations."""
         return sum(batch.pack.num_samples) / SAMPLE_RATE, training_flops(self.network.encoder.config, batch.pack)
+
+    def serve_data(self) -> None:
+        """Tell the DataModule what the network reads, so that no setting has to repeat it."""
+        self.data.serve(self.intake)
+
+    def trial_loss(self, batch: Any) -> Tensor:
+        """The loss in whichever phase of training takes the most memory."""
+        return self.sums(batch)["loss"]
+
+    def prepare_layers(self, room: Room | None, compile: bool = True) -> None:
+        """Compile and recompute as the settings say. On a GPU, the passes that fit `room` are replayed as graphs."""
+        wanted = switch.is_gpu(self.device) if self.compiles is None else self.compiles
+        self.network.encoder.runner = LayerRunner(self.recomputes, compile and wanted, room)
+
+    def release_layers(self) -> None:
+        """Graphs hold much memory, and read the weights from where those were when they were recorded."""
+        self.network.encoder.runner = LayerRunner()
 
     def configure_model(self) -> None:
         fresh = (
@@ -96,30 +113,31 @@ class Task(LightningModule, ABC):
         if fresh and self.network is None:
             torch.manual_seed(self.data.seed)
             self.build()
-            self.data.serve(self.intake)
+            self.serve_data()
 
     def on_train_start(self) -> None:
         self._skips = self._skips.to(self.device)
-        self.network.encoder.recomputes = self.recomputes
-        if self.device.type == "cuda" if self.compiles is None else self.compiles:
-            self.network.encoder.compile_layers()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        torch.default_generator.manual_seed(batch.seed)
+        first, *others = batch.seeds
+        torch.default_generator.manual_seed(first)
         if self.device.type == "cuda":
-            torch.cuda.manual_seed(batch.seed)
+            torch.cuda.manual_seed(first)
+        if isinstance(batch, Batch):
+            batch.pack.generators = [None, *(torch.Generator().manual_seed(seed) for seed in others)]
         sums = self.sums(batch)
-        _add(self._update, sums)
+        self._update.add(sums)
         return sums["loss"]
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Dividing, clipping and skipping all happen inside the fused optimiser, so the host never waits."""
-        totals, self._update = self._over_ranks(self._update), {}
-        # Lightning has averaged the gradient over the update's packs.
+        totals = self._update.over_ranks(self.trainer.world_size).take()
+        # Lightning has averaged the gradient over the update's passes.
         divisor = totals["count"].clamp_min(1) / (self.trainer.accumulate_grad_batches * self.trainer.world_size)
-        gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+        gradients = [gradient for gradient in gradients if gradient is not None]
         norm = torch.nn.utils.get_total_norm(gradients) / divisor
         if limit := gradient_clip_val or self.clip_norm:
             divisor = divisor * (norm / limit).clamp_min(1)
@@ -129,9 +147,9 @@ class Task(LightningModule, ABC):
             group["lr"] = self.learning_rate_at(self.global_step) * group.get("rate_scale", 1)
 
         self._skips += skipped
-        self._skips[1] *= skipped
+        self._skips[1].mul_(skipped)
         totals |= {"gradient_norm": norm, "updates": torch.ones_like(norm)}
-        _add(self._since_report, {name: total.masked_fill(skipped, 0) for name, total in totals.items()})
+        self._since_report.add(totals, unless=skipped)
 
     def take_training_metrics(self) -> dict[str, float]:
         """Means over the updates since the last call."""
@@ -141,7 +159,7 @@ class Task(LightningModule, ABC):
                 f"The loss or gradient was not finite in the last {in_a_row} updates, up to step {self.global_step}. "
                 "Train again with a lower model.learning_rate, or with trainer.precision=32-true."
             )
-        sums, self._since_report = {name: total.cpu() for name, total in self._since_report.items()}, {}
+        sums = self._since_report.take(to_host=True)
         metrics = self.metrics(sums) | {
             "gradient_norm": float(sums["gradient_norm"] / sums["updates"]),
             "learning_rate": self.learning_rate_at(self.global_step - 1),
@@ -149,10 +167,15 @@ class Task(LightningModule, ABC):
         }
         return {f"train/{name}": value for name, value in metrics.items()}
 
+    def on_validation_start(self) -> None:
+        """Each rank has kept its own batch statistics. All evaluate with rank 0's, which are the ones saved."""
+        for buffer in self.buffers() if self.trainer.world_size > 1 else ():
+            distributed.broadcast(buffer, 0)
+
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         if batch_idx == 0 and self.tracker and isinstance(batch, Batch):
             self.tracker.offer_audio(dict(zip(batch.ids, batch.pack.waveforms, strict=True)), self.global_step)
-        _add(self._evaluation, {name: total * (not batch.is_filler) for name, total in self.sums(batch).items()})
+        self._evaluation.add(self.sums(batch), unless=torch.full((), batch.is_filler, device=self.device))
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -180,7 +203,9 @@ class Task(LightningModule, ABC):
             self._resume(checkpoint)
         self.rebuild(checkpoint[SECTION])
         if self._trainer is not None:
-            self.data.serve(self.intake)
+            self.serve_data()
+            if self.trainer.precision == "64-true":  # Lightning would convert only after loading into float32
+                self.double()
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" not in checkpoint:
@@ -188,11 +213,6 @@ class Task(LightningModule, ABC):
         if getattr(self.trainer, "continues_folder", False):
             require_same_settings(self.trainer.default_root_dir, checkpoint[SECTION]["settings"], self._settings())
         self._skips = torch.tensor(checkpoint[SECTION]["skips"])
-        # Lightning counts packs per rank, and that changes with the number of ranks.
-        packs = checkpoint["global_step"] * self.trainer.accumulate_grad_batches
-        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        for counters in (progress["total"], progress["current"]):
-            counters.update(dict.fromkeys(counters, packs))
 
     def _settings(self) -> dict[str, Any]:
         model = {name: value for name, value in self.hparams.items() if name[0] != "_" and name not in SPEED_SETTINGS}
@@ -200,8 +220,7 @@ class Task(LightningModule, ABC):
         return {"model": model, "data": self.data.settings, "trainer": trainer}
 
     def _log_evaluation(self, split: str) -> None:
-        sums, self._evaluation = self._over_ranks(self._evaluation), {}
-        metrics = self.metrics({name: total.cpu() for name, total in sums.items()})
+        metrics = self.metrics(self._evaluation.over_ranks(self.trainer.world_size).take(to_host=True))
         metrics = {f"{split}/{name}": value for name, value in metrics.items()}
         fitting = self.trainer.state.fn == "fit"  # Lightning would then file the metrics one step early
         self.log_dict(metrics, logger=False if fitting else None, sync_dist=True)
@@ -210,13 +229,3 @@ class Task(LightningModule, ABC):
                 logger.log_metrics(metrics, self.global_step)
             if self.at_end_of_epoch:
                 self.end_epoch(metrics)
-
-    def _over_ranks(self, sums: Sums) -> Sums:
-        flat = self.trainer.strategy.reduce(torch.cat([total.flatten() for total in sums.values()]), reduce_op="sum")
-        parts = flat.split([total.numel() for total in sums.values()])
-        return {name: part.view_as(sums[name]) for name, part in zip(sums, parts, strict=True)}
-
-
-def _add(totals: Sums, sums: Sums) -> None:
-    for name, value in sums.items():
-        totals[name] = value.detach().double() + totals.get(name, 0)

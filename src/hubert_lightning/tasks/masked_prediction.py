@@ -14,9 +14,10 @@ from hubert_lightning.models.config import TRAINING_SETTINGS, EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.models.windows import map_frames
-from hubert_lightning.tasks.base import Sums, Task
+from hubert_lightning.tasks.base import Task
 from hubert_lightning.tasks.optimizers import Optimizer, make_optimizer
 from hubert_lightning.tasks.schedules import rise_and_fall
+from hubert_lightning.tasks.totals import Sums
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class MaskedPrediction(Task):
             warmup_share: The share of the updates over which the rate rises.
             weight_decay: AdamW's decay.
             clip_norm: The largest gradient norm.
-            compile: Whether to compile the layers for training. By default, only on a GPU.
+            compile: Whether to compile the layers, and on a GPU replay them as graphs. By default, only on a GPU.
             recompute: Keep only each layer's input for the backward pass, which saves memory and takes longer.
         """
         super().__init__(clip_norm, compile, recompute)
@@ -118,7 +119,9 @@ class MaskedPrediction(Task):
             raise UserError(
                 "This model has no prediction head. For its units, use `hubert cluster` and `hubert units`."
             )
-        predicted = map_frames(self.network.likeliest_units, batch.clips, self.device, self.data.intake.frame_rate)
+        predicted = map_frames(
+            lambda pack: self.network.likeliest_units(pack).cpu(), batch.clips, self.device, self.intake
+        )
         return {name: " ".join(map(str, ids.tolist())) for name, ids in zip(batch.ids, predicted, strict=True)}
 
     def _build(self, encoder: Encoder, targets: list[dict[str, Any]]) -> None:

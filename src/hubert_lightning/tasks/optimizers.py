@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from hubert_lightning.kernels.precision import has_fast_bf16
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.models.precision import has_fast_bf16
 
 Optimizer = Literal["adam", "muon"]
 

@@ -5,23 +5,21 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import jiwer
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from hubert_lightning.data.batch import Batch, Recordings
-from hubert_lightning.data.masks import span_mask
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.models.config import EncoderConfig, Streams
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.recognizer import Recognizer
 from hubert_lightning.models.vocabulary import Vocabulary
 from hubert_lightning.models.windows import map_frames
-from hubert_lightning.tasks.base import Sums, Task
+from hubert_lightning.tasks.base import Task
 from hubert_lightning.tasks.optimizers import Optimizer, make_optimizer
 from hubert_lightning.tasks.schedules import three_stages
+from hubert_lightning.tasks.totals import Sums
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +81,7 @@ class Recognition(Task):
             hold_share: The share for which it then stays at its peak, before it decays.
             weight_decay: AdamW's decay.
             clip_norm: The largest gradient norm.
-            compile: Whether to compile the layers for training. By default, only on a GPU.
+            compile: Whether to compile the layers, and on a GPU replay them as graphs. By default, only on a GPU.
             recompute: Keep only each layer's input for the backward pass, which saves memory and takes longer.
         """
         super().__init__(clip_norm, compile, recompute)
@@ -125,6 +123,10 @@ class Recognition(Task):
     def _new_encoder(self, config: EncoderConfig) -> Encoder:
         return Encoder(replace(config, streams=config.narrowed_to(self.streams))).train()
 
+    def serve_data(self) -> None:
+        super().serve_data()
+        self.data.channel_masks = (self.network.encoder.config.width, *self.channel_masks)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = [
             {"params": [parameter for parameter in self.network.encoder.parameters() if parameter.requires_grad]},
@@ -141,11 +143,7 @@ class Recognition(Task):
 
     def sums(self, batch: Batch) -> Sums:
         lengths = batch.pack.frames.lengths
-        frozen = self.training and self.global_step < self.freeze_steps
-        log_probabilities = self.network(batch.pack, self._hidden_channels(batch) if self.training else None, frozen)
-        padded = pad_sequence(log_probabilities.split(lengths))
-        # Training has left out what cannot be aligned. In validation it still counts towards the error rates.
-        losses = functional.ctc_loss(padded, batch.targets, lengths, batch.target_lengths, 0, "none", True)  # type: ignore[arg-type]
+        log_probabilities, losses = self._losses(batch, frozen=self.training and self.global_step < self.freeze_steps)
         if self.training:
             return {"loss": losses.sum(), "count": losses.new_full((), len(losses))}
         scored = [number for number, text in enumerate(batch.texts) if text is not None]
@@ -154,6 +152,9 @@ class Recognition(Task):
         self._examples += rows[: EXAMPLES - len(self._examples)]
         counts = {"count": len(rows)} | count_errors([row[1] for row in rows], [row[2] for row in rows])
         return {"loss": losses[scored].sum()} | {name: losses.new_tensor(count) for name, count in counts.items()}
+
+    def trial_loss(self, batch: Batch) -> Tensor:
+        return self._losses(batch, frozen=self.training and self.freeze_steps >= self.trainer.max_steps)[1].sum()
 
     def metrics(self, sums: Sums) -> dict[str, float]:
         metrics = {"loss": sums["loss"] / sums["count"], "utterances": sums["count"]}
@@ -172,16 +173,21 @@ class Recognition(Task):
             tracker.log_table("valid/transcripts", ["id", "reference", "hypothesis"], examples, self.global_step)
 
     def predict_step(self, batch: Recordings, batch_idx: int) -> dict[str, str]:
-        rate = self.data.intake.frame_rate
-        paths = map_frames(lambda pack: self.network(pack).argmax(1), batch.clips, self.device, rate)
+        paths = map_frames(lambda pack: self.network(pack).argmax(1).cpu(), batch.clips, self.device, self.intake)
         return {
             name: self.network.vocabulary.decode(path.tolist()) for name, path in zip(batch.ids, paths, strict=True)
         }
 
-    def _hidden_channels(self, batch: Batch) -> Tensor:
-        rng, width = np.random.default_rng(batch.seed), self.network.encoder.config.width
-        masks = [span_mask(width, *self.channel_masks, rng, min_spans=0) for _ in batch.ids]
-        return torch.from_numpy(np.stack(masks)).to(self.device, non_blocking=True)
+    def _losses(self, batch: Batch, frozen: bool) -> tuple[Tensor, Tensor]:
+        """The (frames, symbols) log probabilities, and each utterance's loss."""
+        frames, utterances = batch.pack.frames, len(batch.ids)
+        log_probabilities = self.network(batch.pack, batch.hidden_channels if self.training else None, frozen)
+        padded = log_probabilities.new_zeros(frames.longest * utterances, log_probabilities.shape[1])
+        padded.index_copy_(0, frames.owner.add(frames.places(), alpha=utterances), log_probabilities)
+        padded = padded.view(frames.longest, utterances, -1)
+        # Training has left out what cannot be aligned. In validation it still counts towards the error rates.
+        losses = functional.ctc_loss(padded, batch.targets, frames.lengths, batch.target_lengths, 0, "none", True)  # type: ignore[arg-type]
+        return log_probabilities, losses
 
 
 def count_errors(references: list[str], hypotheses: list[str]) -> dict[str, int]:

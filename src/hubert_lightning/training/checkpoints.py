@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO
-from torch import distributed
+from torch import Tensor, distributed
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write, remove_partials
 from hubert_lightning.interop.checkpoint import MODEL_FILE, read_checkpoint
+from hubert_lightning.kernels import switch
 from hubert_lightning.signals import STOP_SIGNALS, received_signals
 from hubert_lightning.slurm import requeue_if_due
 from hubert_lightning.training.tracking import Tracker
@@ -67,12 +68,13 @@ class AtomicCheckpointIO(CheckpointIO):
 class Checkpoints(Callback):
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config
-        self._votes: Any = None
+        self._host_group: Any = None
+        self._open_vote: tuple[Any, Tensor] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step, self._saved_at = trainer.global_step, time.monotonic()
-        if trainer.world_size > 1 and trainer.strategy.root_device.type != "cpu":
-            self._votes = distributed.new_group(backend="gloo")  # voting on the host keeps the GPU's queue full
+        if trainer.world_size > 1 and switch.is_gpu(trainer.strategy.root_device):
+            self._host_group = distributed.new_group(backend="gloo")  # voting on the host keeps the GPU's queue full
         if trainer.is_global_zero:
             remove_partials(Path(trainer.default_root_dir, "checkpoints"))
 
@@ -88,17 +90,38 @@ class Checkpoints(Callback):
         if trainer.global_step in (self._step, trainer.max_steps):  # the last step is saved once it is validated
             return
         self._step = step = trainer.global_step
+        overdue, *signals = self._vote(trainer)
+        if overdue or any(signals) or step % self.config.every_steps == 0 or step % self.config.milestone_steps == 0:
+            self._save(trainer)
+        if stops := [number for number, count in zip(STOP_SIGNALS, signals, strict=True) if count]:
+            self._stop(trainer, stops)
+
+    def _vote(self, trainer: Trainer) -> list[int]:
+        """How many ranks find a save overdue, and how many have had each signal.
+
+        Among GPUs it is the last update's vote that counts, so that no host waits for another.
+        """
         overdue = time.monotonic() - self._saved_at > 60 * self.config.every_minutes
         votes = torch.tensor([overdue, *(number in received_signals for number in STOP_SIGNALS)], dtype=torch.int32)
-        if trainer.world_size > 1:
-            distributed.all_reduce(votes, group=self._votes)
-        if votes.any() or step % self.config.every_steps == 0 or step % self.config.milestone_steps == 0:
-            self._save(trainer)
-        if stops := [number for number, count in zip(STOP_SIGNALS, votes[1:], strict=True) if count]:
-            self._stop(trainer, stops)
+        if self._host_group is None:
+            if trainer.world_size > 1:
+                distributed.all_reduce(votes)
+            return votes.tolist()
+        counted = self._close_vote() or [0] * len(votes)
+        if not any(counted):  # otherwise a save follows, and this vote would ask for a second
+            self._open_vote = distributed.all_reduce(votes, group=self._host_group, async_op=True), votes
+        return counted
+
+    def _close_vote(self) -> list[int] | None:
+        if self._open_vote is None:
+            return None
+        (request, votes), self._open_vote = self._open_vote, None
+        request.wait()
+        return votes.tolist()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder = Path(trainer.default_root_dir)
+        self._close_vote()
         if trainer.strategy.broadcast(trainer.global_step not in saved_checkpoints(folder)):
             self._save(trainer)
         if trainer.global_step >= trainer.max_steps or trainer.should_stop:

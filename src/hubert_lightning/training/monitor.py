@@ -64,6 +64,7 @@ class Monitor(Callback):
 
     def report(self, trainer: Trainer, task: Any) -> None:
         metrics = task.take_training_metrics()
+        self._working += self._lap()  # reading them has waited for the work that a GPU still had queued
         seconds = self._waiting + self._working
         metrics |= {
             "speed/audio_seconds_per_second": self._audio * trainer.world_size / seconds,

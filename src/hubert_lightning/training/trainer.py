@@ -1,7 +1,10 @@
 """Lightning's Trainer with the defaults that make a run exact and safe to interrupt."""
 
+import gc
 import logging
+import math
 import signal
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,14 +18,18 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from hubert_lightning.allocator import keep_freed_memory
+from hubert_lightning.corpus.workers import own_cores
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import remove_partials, sole_writer
 from hubert_lightning.interop.checkpoint import MODEL_FILE
-from hubert_lightning.models.precision import has_fast_bf16
+from hubert_lightning.kernels import switch
+from hubert_lightning.kernels.precision import has_fast_bf16
 from hubert_lightning.signals import STOP_SIGNALS, received_signals, record_signals
 from hubert_lightning.training.checkpoints import AtomicCheckpointIO, CheckpointConfig, Checkpoints, saved_checkpoints
-from hubert_lightning.training.launch import cluster_environment, require_one_task_per_device
+from hubert_lightning.training.internals import set_batches_done, spare_the_host
+from hubert_lightning.training.launch import cluster_environment, cores_of_rank, require_one_task_per_device
 from hubert_lightning.training.monitor import Monitor
+from hubert_lightning.training.passes import plan_passes
 from hubert_lightning.training.tracking import Tracker, WandbConfig
 
 log = logging.getLogger(__name__)
@@ -65,7 +72,7 @@ class Trainer(lightning.Trainer):
         if max_steps < 1 or val_check_interval < 1:
             raise UserError("trainer.max_steps and trainer.val_check_interval count updates and must be at least 1.")
         if kwargs.get("accumulate_grad_batches", 1) != 1:
-            raise UserError("Accumulation follows from the device count. Set data.batch_seconds instead.")
+            raise UserError("Accumulation follows from the devices and their memory. Set data.batch_seconds instead.")
         if kwargs.get("max_time"):
             raise UserError("trainer.max_time would pass off an unfinished model as finished. Send SIGTERM instead.")
         if precision is None:
@@ -102,6 +109,7 @@ class Trainer(lightning.Trainer):
         if self.precision not in PRECISIONS:
             raise UserError(f"trainer.precision={precision} is not safe for this model. Use bf16-mixed or 32-true.")
         require_one_task_per_device(self.num_devices, self.num_nodes)
+        spare_the_host(self)
         if self.strategy.root_device.type == "cpu":
             keep_freed_memory()
 
@@ -111,12 +119,8 @@ class Trainer(lightning.Trainer):
         Args:
             ckpt_path: A checkpoint to continue from, if the folder has none of its own yet.
         """
-        self.accumulate_grad_batches = datamodule.accumulation(self.num_devices * self.num_nodes)
-        if self.fast_dev_run:  # type: ignore[attr-defined]
-            self.limit_train_batches = self.max_steps * self.accumulate_grad_batches
+        datamodule.packs_per_rank(self.num_devices * self.num_nodes)  # refuses unequal shares before any rank starts
         model.plan_epochs(self, datamodule)
-        interval = min(model.epoch_steps or self.validation_steps, self.max_steps)
-        self.val_check_interval = interval * self.accumulate_grad_batches
         if not datamodule.corpora["valid"]:
             self.limit_val_batches = 0
         with ExitStack() as stack:
@@ -138,6 +142,11 @@ class Trainer(lightning.Trainer):
             except (RuntimeError, MemoryError) as error:
                 if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
                     raise
+                if (at_once := max(datamodule.pass_sizes.values())) > 1:
+                    raise UserError(
+                        f"Out of memory, with up to {at_once} packs at once. "
+                        f"Set data.packs_at_once={max(1, datamodule.pass_sizes['train'] // 2)}, and run it again."
+                    ) from error
                 raise UserError(
                     f"Out of memory. Lower data.pack_seconds (now {datamodule.pack_seconds:g}) to a divisor of "
                     "data.batch_seconds: an update then holds the same amount of audio in more, smaller packs. "
@@ -148,9 +157,35 @@ class Trainer(lightning.Trainer):
 
     def _run_stage(self) -> Any:
         """No hook falls between Lightning installing its SIGTERM handler, which can hang DDP, and loading data."""
-        if self.saves and self.state.fn == "fit":
+        fitting, task, data = self.state.fn == "fit", self.lightning_module, self.datamodule  # type: ignore[attr-defined]
+        if fitting and self.saves:
             record_signals(STOP_SIGNALS)
-        return super()._run_stage()
+        elif fitting and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # there is nothing to save
+        if data is None:  # the caller has given loaders of their own
+            return super()._run_stage()
+        data.spare_cores = cores_of_rank(own_cores(), self.world_size) - 1
+        if self.state.fn != "predict":
+            plan_passes(self, task, data)
+        if not fitting:
+            return super()._run_stage()
+
+        self._count_in_passes(math.ceil(data.packs_per_rank(self.world_size) / data.pass_sizes["train"]), task)
+        if switch.is_gpu(self.strategy.root_device):
+            gc.freeze()  # each full collection would walk all that the compiler has left, while the GPU runs dry
+        try:
+            return super()._run_stage()
+        finally:
+            gc.unfreeze()
+            task.release_layers()  # type: ignore[operator]
+
+    def _count_in_passes(self, passes: int, task: Any) -> None:
+        """Lightning counts batches, of which a rank takes `passes` in an update."""
+        self.accumulate_grad_batches = passes
+        self.val_check_interval = min(task.epoch_steps or self.validation_steps, self.max_steps) * passes
+        if self.fast_dev_run:  # type: ignore[attr-defined]
+            self.limit_train_batches = self.max_steps * passes
+        set_batches_done(self, self.global_step * passes)
 
 
 def _instances(given: Any, kind: type) -> list[Any]:

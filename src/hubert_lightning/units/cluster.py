@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from hubert_lightning.changes import require_same_settings
@@ -13,10 +12,10 @@ from hubert_lightning.corpus.labels import MAX_UNITS, unit_usage
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError, require_seed
-from hubert_lightning.models.precision import Precision
+from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.units.codebook import Codebook, nearest, read_header
 from hubert_lightning.units.features import open_features
-from hubert_lightning.units.kmeans import KMeans
+from hubert_lightning.units.kmeans import KMeans, begin_gpu_trial
 from hubert_lightning.units.kohonen import LAST_RADIUS, Kohonen, parse_lattice
 from hubert_lightning.units.reading import default_threads
 from hubert_lightning.units.sample import draw, gather
@@ -88,10 +87,10 @@ def cluster(
     if (available := sum(int(each.fitted.sum()) for each in draws)) < clusters:
         raise UserError(f"{available} frames are too few for {clusters} clusters. Give more audio, or fewer clusters.")
     threads = default_threads(devices) if workers is None else workers
-    fitted, held_out = gather(draws, source, source.extractor(devices[0], precision), threads)
-    with torch.accelerator.device_index(devices[0].index):
-        found, fitted_on = quantizer.fit(fitted.numpy(), use_gpu=devices[0].type == "cuda")
-    centroids = torch.from_numpy(found)
+    if isinstance(quantizer, KMeans):
+        begin_gpu_trial(devices[0])
+    fitted, held_out = gather(draws, source, devices[0], precision, threads)
+    centroids, fitted_on = quantizer.fit(fitted, devices[0])
     fit = {"device": fitted_on, "clusters": clusters, "frames": len(fitted), **held_out_quality(held_out, centroids)}
     if isinstance(quantizer, Kohonen):
         fit["topographic_error"] = quantizer.topographic_error(held_out, centroids)

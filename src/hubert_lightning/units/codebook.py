@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,16 +11,21 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hubert_lightning import kernels
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write, fingerprint, require_format
-from hubert_lightning.models.clip import Clip
-from hubert_lightning.models.precision import Precision
-from hubert_lightning.units.features import Extractor, Features, restore_features
+from hubert_lightning.kernels.precision import Precision
+from hubert_lightning.models.windows import Recordings
+from hubert_lightning.transfer import fetch
+from hubert_lightning.units.features import Features, restore_features
 
 FORMAT_VERSION = 1
 HEADER_KEY = "hubert"
 FEATURES_PREFIX = "features."
 ROWS_AT_ONCE = 8192
+DIVERGED = "The features hold NaN or infinity, so the model has diverged. Use an earlier checkpoint."
+
+Labeller = Callable[[Recordings], Iterator[Tensor]]
 
 
 def nearest(frames: Tensor, centroids: Tensor) -> Tensor:
@@ -29,13 +34,12 @@ def nearest(frames: Tensor, centroids: Tensor) -> Tensor:
     centroids = centroids - origin
     halves = centroids.square().sum(1) / 2
     scores = (torch.addmm(halves, chunk - origin, centroids.T, alpha=-1) for chunk in frames.split(ROWS_AT_ONCE))
-    # NumPy's search is vectorised, and torch's on a CPU is not.
-    return torch.cat([torch.from_numpy(each.numpy().argmin(1)) if each.is_cpu else each.argmin(1) for each in scores])
+    return torch.cat([kernels.argmin(each) for each in scores])
 
 
 def require_finite(frames: Tensor) -> None:
     if not frames.sum().isfinite():
-        raise UserError("The features hold NaN or infinity, so the model has diverged. Use an earlier checkpoint.")
+        raise UserError(DIVERGED)
 
 
 def is_safetensors(path: Path) -> bool:
@@ -84,13 +88,24 @@ class Codebook:
                 safetensors.torch.save({"centroids": self.centroids, **tensors}, {HEADER_KEY: json.dumps(self.header)})
             )
 
-    def labeller(self, device: torch.device, precision: Precision) -> Extractor:
-        """A function from clips to their unit ids. The features never leave the device."""
+    def labeller(self, device: torch.device, precision: Precision) -> Labeller:
+        """A function from clips to each one's unit ids, on the host. The features never leave the device."""
         extract, centroids = self.features.extractor(device, precision), self.centroids.to(device)
 
-        def label(clips: Iterable[Clip]) -> Iterator[Tensor]:
-            for frames in extract(clips):
-                require_finite(frames)
-                yield nearest(frames, centroids).cpu()
+        def label(clips: Recordings) -> Iterator[Tensor]:
+            # A pack's ids are read once the next pack is queued, so the device works while the host writes.
+            arriving: Iterator[Tensor] = iter(())
+            for frames, lengths in extract(clips):
+                units = nearest(frames, centroids).where(frames.sum().isfinite(), -1)
+                previous, arriving = arriving, _on_arrival(fetch(units), lengths)
+                yield from previous
+            yield from arriving
 
         return label
+
+
+def _on_arrival(wait: Callable[[], Tensor], lengths: list[int]) -> Iterator[Tensor]:
+    units = wait()
+    if units.numpy()[0] < 0:
+        raise UserError(DIVERGED)
+    yield from units.split(lengths)

@@ -2,10 +2,10 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SHORT_RATE, VIDEO_RATE
 from hubert_lightning.interop.loading import load_network
+from hubert_lightning.kernels import switch
+from hubert_lightning.kernels.frames import Frames
+from hubert_lightning.kernels.precision import Precision, autocast, for_inference
 from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck, input_frames
-from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.clip import Intake
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.filterbank import standardize
 from hubert_lightning.models.gammatone import CHANNELS, gammatone
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.models.precision import Precision, autocast, for_inference
-from hubert_lightning.models.splicing import neighbours, splice
-from hubert_lightning.models.windows import map_frames
+from hubert_lightning.models.splicing import splice
+from hubert_lightning.models.windows import Recordings, Rows, map_packs
 from hubert_lightning.units import hog
 from hubert_lightning.units.mfcc import COEFFICIENTS, mfcc
 
@@ -30,8 +32,9 @@ MFCC_PARTS = {"mfcc-static": 0, "mfcc-delta": 1, "mfcc-delta-delta": 2}  # the p
 MFCC_NAMES = ("mfcc", *MFCC_PARTS)
 BUILT_IN = (*MFCC_NAMES, "gammatone", "hog")  # any other name is a model's
 MAX_CONTEXT = 100
+CPU_PACK_SECONDS = 10  # for features that take little arithmetic, and so should stay in the cache
 
-Extractor = Callable[[Iterable[Clip]], Iterator[Tensor]]
+Extractor = Callable[[Recordings], Iterator[Rows]]
 
 
 @dataclass(kw_only=True)
@@ -56,6 +59,11 @@ class Features(ABC):
     @abstractmethod
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor: ...
 
+    def _by_whole_utterances(self, compute: Callable[[Pack], Tensor], device: torch.device) -> Extractor:
+        intake = self.intake._replace(frame_rate=SHORT_RATE) if self.has_short_frames else self.intake
+        seconds = None if switch.is_gpu(device) else CPU_PACK_SECONDS
+        return lambda clips: map_packs(compute, clips, device, intake, seconds, whole=True)
+
     @property
     def width(self) -> int:
         return self._raw_width * (2 * self._reach + 1)
@@ -74,7 +82,7 @@ class Features(ABC):
         return Intake()
 
     def extractor(self, device: torch.device, precision: Precision) -> Extractor:
-        """A function from clips to their (frames, width) float32 features on the device."""
+        """A function from clips to their (frames, width) float32 features on the device, a pack at a time."""
         raw = self._raw_extractor(device, precision)
         return lambda clips: map(self._finish, raw(clips))
 
@@ -83,9 +91,21 @@ class Features(ABC):
         """Raw frames to a unit."""
         return 2 if self.has_short_frames else 1
 
-    def _finish(self, frames: Tensor) -> Tensor:
-        frames = splice(frames, self._reach, self._stride) if self._reach else frames[:: self._stride]
-        return standardize(frames) if self.standardized else frames
+    def _finish(self, raw: Rows) -> Rows:
+        x, lengths = raw
+        if self._reach or self._stride > 1:
+            taken = Frames.of_lengths(lengths, self._stride).to(x.device)
+            x, lengths = splice(x, _neighbours(taken, lengths, self._reach)), taken.lengths
+        if self.standardized:
+            x = standardize(x, Frames.of_lengths(lengths).to(x.device))
+        return Rows(x, lengths)
+
+
+def _neighbours(taken: Frames, lengths: list[int], reach: int) -> Tensor:
+    """The rows around some of the frames of utterances with these lengths."""
+    if not reach:
+        return taken.index[:, None]
+    return Frames.of_lengths(lengths).to(taken.index.device).neighbours(reach).index_select(0, taken.index)
 
 
 def context_reach(context: int, rate: int) -> int:
@@ -111,13 +131,14 @@ class Mfcc(Features):
         return {"kind": self.name}
 
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor:
-        return lambda clips: (self._frames(clip.audio.to(device)) for clip in clips)
+        return self._by_whole_utterances(self._frames, device)
 
-    def _frames(self, waveform: Tensor) -> Tensor:
-        frames = mfcc(waveform)
+    def _frames(self, pack: Pack) -> Tensor:
+        x = mfcc(pack)
         if self.name in MFCC_PARTS:
-            frames = neighbours(frames.chunk(3, 1)[MFCC_PARTS[self.name]], 1).flatten(1)
-        return frames
+            part = x.chunk(3, 1)[MFCC_PARTS[self.name]]
+            x = part[pack.frames.neighbours(1)].mT.flatten(1)  # each coefficient's three values lie side by side
+        return x
 
 
 @dataclass
@@ -133,7 +154,7 @@ class Gammatone(Features):
         return {"kind": "gammatone"}
 
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor:
-        return lambda clips: (gammatone([clip.audio.to(device)])[0] for clip in clips)
+        return self._by_whole_utterances(lambda pack: torch.cat(gammatone(pack.waveforms)), device)
 
 
 @dataclass
@@ -151,7 +172,12 @@ class Hog(Features):
         return Intake(VIDEO_RATE, hears=False, sees=True)
 
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor:
-        return lambda clips: (hog.hog(cast(Tensor, clip.video).to(device)) for clip in clips)
+        def compute(pack: Pack) -> Tensor:
+            if pack.mouths is None or len(pack.mouths.pixels) != len(pack.frames.index):
+                raise UserError("HoG features need video for every frame.")
+            return hog.hog(pack.mouths.pixels)
+
+        return self._by_whole_utterances(compute, device)
 
 
 @dataclass
@@ -173,7 +199,7 @@ class Layer(Features):
 
     @property
     def intake(self) -> Intake:
-        return self.encoder.config.intake
+        return self.encoder.intake
 
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor:
         encoder = for_inference(deepcopy(self.encoder), device, precision)
@@ -182,7 +208,7 @@ class Layer(Features):
             with torch.no_grad(), autocast(device, precision):
                 return encoder.layer_outputs(pack, [encoder.config.layers])[:, 0].float()
 
-        return lambda clips: map_frames(encode, clips, device, self.intake.frame_rate)
+        return lambda clips: map_packs(encode, clips, device, self.intake)
 
 
 @dataclass
@@ -209,12 +235,16 @@ class BottleneckValues(Features):
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor:
         encoder = for_inference(deepcopy(self.encoder), device, precision)
 
-        def encode(clip: Clip) -> Tensor:
-            (frames,) = input_frames([clip.audio.to(device)])
-            with torch.no_grad(), autocast(device, precision):
-                return encoder.encode(frames, stride=2 // self._stride).float()
+        stride = 2 // self._stride
 
-        return lambda clips: map(encode, clips)
+        def encode(inputs: Rows) -> Rows:
+            taken = Frames.of_lengths(inputs.lengths, stride).to(device)
+            neighbours = _neighbours(taken, inputs.lengths, encoder.config.input_context)
+            with torch.no_grad(), autocast(device, precision):
+                return Rows(encoder.encode(inputs.values, neighbours).float(), taken.lengths)
+
+        inputs_of = self._by_whole_utterances(lambda pack: input_frames(pack.waveforms)[0], device)
+        return lambda clips: map(encode, inputs_of(clips))
 
 
 def _describe(encoder: Encoder | Bottleneck) -> dict[str, Any]:

@@ -5,7 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from hubert_lightning.kernels import switch
 from hubert_lightning.models.pack import SEEN_SIZE, centre_crop
+from hubert_lightning.transfer import send
 
 ORIENTATIONS, CELL, BLOCK = 9, 8, 2
 CELLS = SEEN_SIZE // CELL
@@ -21,12 +23,13 @@ def _tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     bins = (torch.atan2(down, across).rad2deg() % 180 // (180 / ORIENTATIONS)).int().flatten()
     cell = torch.arange(SEEN_SIZE) // CELL
     first_bins = (cell[:, None] * CELLS + cell).flatten() * ORIENTATIONS
-    return torch.hypot(down, across).float().flatten().to(device), bins.to(device), first_bins.to(device)
+    lengths = torch.hypot(down, across).float().flatten()
+    return send(lengths, device), send(bins, device), send(first_bins, device)
 
 
 def hog(video: Tensor) -> Tensor:
     """(frames, height, width) uint8 to (frames, WIDTH), from the centre that the models see."""
-    chunks = centre_crop(video).split(CPU_FRAMES_AT_ONCE if video.device.type == "cpu" else GPU_FRAMES_AT_ONCE)
+    chunks = centre_crop(video).split(GPU_FRAMES_AT_ONCE if switch.is_gpu(video.device) else CPU_FRAMES_AT_ONCE)
     cells = torch.cat([_cell_histograms(chunk) for chunk in chunks]).view(-1, CELLS, CELLS, ORIENTATIONS) / CELL**2
     blocks = cells.unfold(1, BLOCK, 1).unfold(2, BLOCK, 1).permute(0, 1, 2, 4, 5, 3).flatten(3)
     return _normalize(_normalize(blocks).clamp_max_(0.2)).flatten(1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.transfer import send
 from hubert_lightning.units.codebook import ROWS_AT_ONCE, nearest
 
 LAST_RADIUS, MAX_SIDE = 0.4, 1024
@@ -47,25 +48,24 @@ class Kohonen:
     def lattice(self) -> str:
         return f"{self.rows}x{self.columns}"
 
-    def fit(self, frames: np.ndarray, use_gpu: bool) -> tuple[np.ndarray, str]:
+    def fit(self, frames: Tensor, device: torch.device) -> tuple[Tensor, str]:
         """The neurons' weights, and the kind of device that found them.
 
         Each batch moves a neuron towards its frames, weighted by how near on the lattice their winners are. The step
         is that weight's share of all that the neuron has had lately, so no learning rate has to suit the data.
         """
-        device, rng = torch.device("cuda" if use_gpu else "cpu"), np.random.default_rng(self.seed)
-        data, total = torch.from_numpy(frames), self.iterations * len(frames)
+        rng, total = np.random.default_rng(self.seed), self.iterations * len(frames)
         size = max(1, min(MAX_BATCH, total // MIN_STEPS))
         steps, neurons = total // size, self.clusters
-        some = data[rng.integers(len(data), size=MAX_BATCH)]
-        noise = torch.from_numpy(rng.standard_normal((neurons, data.shape[1]), dtype=np.float32))
+        some = frames[rng.integers(len(frames), size=MAX_BATCH)].cpu()
+        noise = torch.from_numpy(rng.standard_normal((neurons, frames.shape[1]), dtype=np.float32))
         weights = (some.mean(0) + FIRST_SPREAD * some.std(0) * noise).to(device)
         mass, ones = torch.zeros(neurons, 1, device=device), torch.ones(size, 1, device=device)
         places = torch.arange(max(self.rows, self.columns), device=device)
         gaps, first_radius = (places[:, None] - places).square().float(), max(self.radius, len(places) / 3)
 
-        for step, chosen in zip(range(steps), _shuffled(len(data), size, rng), strict=False):
-            batch = data.index_select(0, chosen).to(device)
+        for step, chosen in zip(range(steps), _shuffled(len(frames), size, rng), strict=False):
+            batch = frames.index_select(0, send(chosen, frames.device)).to(device)
             winners = nearest(batch, weights)
             radius = first_radius * (self.radius / first_radius) ** min(1, step / (SHRINKING_SHARE * steps))
             # The tails stop at a billionth: subnormal numbers would slow the products.
@@ -74,7 +74,7 @@ class Kohonen:
             weight = self._spread(torch.zeros_like(mass).index_add_(0, winners, ones), nearness)
             mass = weight.add(mass, alpha=math.exp(-1 / (REMEMBERED_SHARE * (step + 1)))).clamp_min_(1e-12)
             weights.addcdiv_(pull.addcmul_(weight, weights, value=-1), mass)
-        return weights.cpu().numpy(), device.type
+        return weights.cpu(), device.type
 
     def _spread(self, totals: Tensor, nearness: Tensor) -> Tensor:
         """Blur (neurons, width) over the lattice, down and then across."""

@@ -1,8 +1,10 @@
 """The label stage."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +14,10 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet, UnitSequence, unit_usage
 from hubert_lightning.corpus.writer import Part, Sample, ShardWriter
 from hubert_lightning.devices import choose_devices
+from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.models.clip import Clip
-from hubert_lightning.models.precision import Precision
 from hubert_lightning.progress import Progress
 from hubert_lightning.units.codebook import Codebook
-from hubert_lightning.units.features import Extractor
 from hubert_lightning.units.reading import default_threads, read_ahead
 
 
@@ -77,30 +78,49 @@ class _Job:
                 other.result()
 
     def _work(self, device: torch.device, precision: Precision) -> None:
-        try:
-            labeller = self.codebook.labeller(device, precision)
+        """Reading runs ahead of writing, also into the next shard, so the device does not stand still between two."""
+        taken: deque[int] = deque()  # shards that are being read, and not yet written
+        ids: deque[str] = deque()
+
+        def runs() -> Iterator[range]:
             for shard in self._shards:
                 if self._abandoned.is_set():
                     return
-                counts = [0] * len(self.codebook.centroids)
-                self.writer.write(shard, self._samples(shard, labeller, counts), notes=counts)
+                taken.append(shard)
+                yield self.corpus.utterances_of(shard)
+
+        def clips() -> Iterator[Clip | None]:
+            for utterance in read_ahead(self.corpus, runs(), self.codebook.features.intake.sees, self.threads):
+                if utterance is None:
+                    yield None  # the shard's last pack ends here
+                else:
+                    ids.append(utterance.metadata["id"])
+                    yield Clip.of(utterance.audio, utterance.video)
+
+        try:
+            labelled = self.codebook.labeller(device, precision)(clips())
+            sequences = (UnitSequence(ids.popleft(), units.numpy()) for units in labelled)
+            for first in sequences:
+                while not self.corpus.utterances_of(taken[0]):
+                    self._write(taken.popleft(), iter(()))
+                self._write(taken.popleft(), chain([first], sequences))
+            for empty in taken:
+                self._write(empty, iter(()))
         except BaseException:
             self._abandoned.set()
             raise
 
-    def _samples(self, shard: int, labeller: Extractor, counts: list[int]) -> Iterator[Sample]:
-        ids: list[str] = []
-        totals = np.zeros(len(counts), dtype=int)
+    def _write(self, shard: int, sequences: Iterator[UnitSequence]) -> None:
+        """Takes as many sequences as the shard has utterances."""
+        counts = [0] * len(self.codebook.centroids)
 
-        def clips() -> Iterator[Clip]:
-            video = self.codebook.features.intake.sees
-            for utterance in read_ahead(self.corpus, self.corpus.utterances_of(shard), video, self.threads):
-                ids.append(utterance.metadata["id"])
-                yield Clip.of(utterance.audio, utterance.video)
+        def samples() -> Iterator[Sample]:
+            totals = np.zeros(len(counts), dtype=int)
+            for sequence in islice(sequences, len(self.corpus.utterances_of(shard))):
+                totals += np.bincount(sequence.units, minlength=len(totals))
+                with self._progress_lock:
+                    self.progress.advance()
+                yield sequence.to_sample()
+            counts[:] = totals.tolist()
 
-        for position, units in enumerate(labeller(clips())):
-            totals += np.bincount(units.numpy(), minlength=len(totals))
-            with self._progress_lock:
-                self.progress.advance()
-            yield UnitSequence(ids[position], units.numpy()).to_sample()
-        counts[:] = totals.tolist()
+        self.writer.write(shard, samples(), notes=counts)

@@ -12,14 +12,19 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling, mix
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
+from hubert_lightning.kernels import memory, switch
+from hubert_lightning.kernels.frames import places_in_runs
+from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.models.clip import Clip
 from hubert_lightning.progress import Progress
+from hubert_lightning.transfer import send
 from hubert_lightning.units.codebook import require_finite
-from hubert_lightning.units.features import Extractor, Features
+from hubert_lightning.units.features import Features
 from hubert_lightning.units.reading import read_ahead
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_FRAMES = 30_000
+WORKING_BYTES = 8 << 30  # left on a GPU for computing the features, and then for FAISS
 
 
 @dataclass(frozen=True)
@@ -58,24 +63,41 @@ def _take(frames: np.ndarray, total: int) -> np.ndarray:
     return np.clip(total - (frames.cumsum() - frames), 0, frames)
 
 
-def gather(draws: Sequence[Draw], features: Features, extract: Extractor, threads: int) -> tuple[Tensor, Tensor]:
-    """The frames to fit on, and the held-out ones."""
+def gather(
+    draws: Sequence[Draw], features: Features, device: torch.device, precision: Precision, threads: int
+) -> tuple[Tensor, Tensor]:
+    """The frames to fit on, which stay on the device if they fit there, and the held-out ones on the host."""
     total, width = sum(int(each.fitted.sum()) for each in draws), features.width
-    needed, memory = 4 * total * width, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > 0.8 * memory:
-        raise UserError(
-            f"The sample takes {needed / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f}. Lower --sample."
-        )
-    fitted, held_out, filled = torch.empty(total, width), [], 0
+    extract = features.extractor(device, precision)
+    fitted, held_out, filled = _room_for(total, width, device), [], 0
     with Progress("features", sum(len(each.numbers) for each in draws), "utterances") as progress:
         for each in draws:
-            utterances = read_ahead(each.corpus, each.numbers, features.intake.sees, threads)
-            clips = (Clip.of(utterance.audio, utterance.video) for utterance in utterances)
-            for frames, head, tail in zip(extract(clips), each.fitted, each.held_out, strict=True):
-                require_finite(frames)
-                fitted[filled : filled + head] = frames[:head]
-                filled += head
-                if tail:
-                    held_out.append(frames[-tail:].to("cpu", copy=True))
-                progress.advance()
-    return fitted, torch.cat(held_out)
+            utterances = read_ahead(each.corpus, [each.numbers], features.intake.sees, threads)
+            done = 0
+            for frames, lengths in extract(Clip.of(one.audio, one.video) for one in utterances if one):
+                owner, place = places_in_runs(np.array(lengths))
+                heads = _chosen(frames, place < each.fitted[done + owner])
+                fitted[filled : filled + len(heads)] = heads
+                held_out.append(_chosen(frames, place >= np.array(lengths)[owner] - each.held_out[done + owner]))
+                filled, done = filled + len(heads), done + len(lengths)
+                progress.advance(len(lengths))
+    tails = torch.cat(held_out).cpu()
+    require_finite(fitted)
+    require_finite(tails)
+    return fitted, tails
+
+
+def _chosen(frames: Tensor, chosen: np.ndarray) -> Tensor:
+    return frames.index_select(0, send(torch.from_numpy(np.flatnonzero(chosen)), frames.device))
+
+
+def _room_for(rows: int, width: int, device: torch.device) -> Tensor:
+    needed = 4 * rows * width
+    if switch.is_gpu(device) and needed + WORKING_BYTES < memory.free_bytes(device):
+        return torch.empty(rows, width, device=device)
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > 0.8 * host:
+        raise UserError(
+            f"The sample takes {needed / 1e9:.0f} GB, and this machine has {host / 1e9:.0f}. Lower --sample."
+        )
+    return torch.empty(rows, width)

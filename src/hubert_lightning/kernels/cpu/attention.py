@@ -5,36 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention as fused_attention
 
-from hubert_lightning.models.dropout import Mask
-from hubert_lightning.models.linear import uses_onednn
-from hubert_lightning.models.pack import Frames, rounded_length
+from hubert_lightning.kernels.cpu.masks import Mask
+from hubert_lightning.kernels.cpu.onednn import rounded_length, uses_onednn
+from hubert_lightning.kernels.frames import Frames
 
-CPU_SCORES = 1 << 22  # more at once would leave the cache, and malloc would map new pages each time
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
-    """q is (queries, heads, size), and k and v are (keys, heads, size). The result has the shape of q."""
-    if q.device.type != "cpu" and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0:
-        # The public variable-length function wraps this operator but offers no dropout.
-        return torch.ops.aten._flash_attention_forward(
-            q, k, v, queries.bounds, keys.bounds, queries.longest, keys.longest, dropout, False, False
-        )[0]
-    return _attend_one_by_one(q, k, v, queries, keys, dropout)
+MAX_SCORES = 1 << 22  # more at once would leave the cache, and malloc would map new pages each time
 
 
 @torch.compiler.disable  # compiled, the loop would be specialised on each list of lengths
-def _attend_one_by_one(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
-    if q.device.type == "cpu":
-        # Training keeps every head's scores anyway.
-        heads = q.shape[1] if q.requires_grad or dropout else max(1, CPU_SCORES // rounded_length(keys.longest) ** 2)
-        shares = zip(*(x.split(heads, 1) if heads < x.shape[1] else [x] for x in (q, k, v)), strict=True)
-        parts = [_CpuAttention.apply(*qkv, queries.lengths, keys.lengths, dropout) for qkv in shares]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-    utterances = zip(q.split(queries.lengths), k.split(keys.lengths), v.split(keys.lengths), strict=True)
-    heads_first = ([x.transpose(0, 1)[None] for x in qkv] for qkv in utterances)
-    return torch.cat([fused_attention(q, k, v, dropout_p=dropout)[0].transpose(0, 1) for q, k, v in heads_first])
+def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
+    # Training keeps every head's scores anyway.
+    heads = q.shape[1] if q.requires_grad or dropout else max(1, MAX_SCORES // rounded_length(keys.longest) ** 2)
+    shares = zip(*(x.split(heads, 1) if heads < x.shape[1] else [x] for x in (q, k, v)), strict=True)
+    parts = [_Attention.apply(*qkv, queries.lengths, keys.lengths, dropout) for qkv in shares]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def _heads_first(x: Tensor) -> Tensor:
@@ -70,7 +55,7 @@ def _softmax(scores: Tensor) -> Tensor:
     return torch.softmax(scores, 2, out=scores)
 
 
-class _CpuAttention(torch.autograd.Function):
+class _Attention(torch.autograd.Function):
     """PyTorch's fused CPU kernel has no dropout, and is slower than plain matrix products even without it."""
 
     @staticmethod

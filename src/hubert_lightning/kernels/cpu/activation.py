@@ -3,17 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
-class PReLU(nn.PReLU):
-    def forward(self, x: Tensor) -> Tensor:
-        """(frames, channels, height, width), best with channels last."""
-        if x.device.type != "cpu":
-            return super().forward(x)
-        pixels = x.permute(0, 2, 3, 1)
-        rows = _Rectify.apply(pixels.flatten(1), (self.weight - 1).repeat(x.shape[2] * x.shape[3]))
-        return rows.view(pixels.shape).permute(0, 3, 1, 2)
+def prelu(x: Tensor, slopes: Tensor) -> Tensor:
+    pixels = x.permute(0, 2, 3, 1)
+    rows = _Rectify.apply(pixels.flatten(1), (slopes - 1).repeat(x.shape[2] * x.shape[3]))
+    return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
 
 class _Rectify(torch.autograd.Function):

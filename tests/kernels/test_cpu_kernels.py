@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from test_encoder import masked_pack
 from torch.nn import functional
 
-from hubert_lightning.models import linear
-from hubert_lightning.models.attention import attend
-from hubert_lightning.models.dropout import Mask, dropout
+from hubert_lightning.kernels import Linear, attend, dropout
+from hubert_lightning.kernels.cpu import onednn
+from hubert_lightning.kernels.cpu.masks import Mask
 from hubert_lightning.models.position import PositionTerm
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
-needs_avx512 = pytest.mark.skipif(not linear.FAST_TYPES, reason="this CPU uses plain matrix products")
+needs_avx512 = pytest.mark.skipif(not onednn.FAST_TYPES, reason="this CPU uses plain matrix products")
 
 
 def with_gradients(function, inputs, dtype):
@@ -35,21 +35,25 @@ def assert_near(found, exact, tolerance):
 @needs_avx512
 @given(
     st.integers(1, 70),
-    *[st.sampled_from([5, 48, linear.WIDE, linear.WIDE + 9])] * 2,
-    st.sampled_from([(1, 1), (3, 2)]),
-    st.sampled_from(linear.FAST_TYPES or [None]),
+    *[st.sampled_from([5, 48, onednn.WIDE, onednn.WIDE + 9])] * 2,
+    st.sampled_from([(1, 1, 0), (3, 2, 0), (3, 2, 1)]),
+    st.sampled_from(onednn.FAST_TYPES or [None]),
 )
 def test_products_as_convolutions(rows, inputs, outputs, shape, dtype):
     torch.manual_seed(0)
-    taps, stride = shape
-    given = [torch.randn((rows - 1) * stride + taps, inputs), torch.randn(outputs, taps, inputs), torch.randn(outputs)]
+    taps, stride, unread = shape
+    given = [
+        torch.randn((rows - 1) * stride + taps + unread, inputs),
+        torch.randn(outputs, taps, inputs),
+        torch.randn(outputs),
+    ]
     exact = with_gradients(lambda x, w, b: functional.conv1d(x.T, w.mT, b, stride).T, given, torch.float64)
-    assert_near(with_gradients(lambda *each: linear.convolve(*each, stride), given, dtype), exact, TOLERANCES[dtype])
+    assert_near(with_gradients(lambda *each: onednn.convolve(*each, stride), given, dtype), exact, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("shape", [(16,), (0, 16), (5, 16), (2, 5, 16)])
 def test_a_linear_layer_takes_what_torchs_does(shape, monkeypatch):
-    layer, x = linear.Linear(16, 8), torch.randn(shape)
+    layer, x = Linear(16, 8), torch.randn(shape)
     expected = functional.linear(x, layer.weight, layer.bias)
     torch.testing.assert_close(layer(x).relu_(), expected.relu())
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
@@ -57,7 +61,7 @@ def test_a_linear_layer_takes_what_torchs_does(shape, monkeypatch):
 
 
 def test_bf16_works_where_onednn_is_held_to_older_instructions():
-    code = "from hubert_lightning.models.linear import *; x = torch.ones(4, 4).bfloat16(); print(linear(x, x).sum())"
+    code = "from hubert_lightning.kernels import *; x = torch.ones(4, 4).bfloat16(); print(linear(x, x).sum())"
     assert b"64" in subprocess.check_output(
         [sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     )

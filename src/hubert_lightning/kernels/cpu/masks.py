@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 INT16_MIN, INT16_VALUES = -(1 << 15), 1 << 16
 
@@ -22,9 +21,9 @@ class Mask(NamedTuple):
     last_dropped: int
 
     @classmethod
-    def draw(cls, shape: Sequence[int], probability: float) -> "Mask":
-        odd, shift = torch.randint(INT16_MIN, -INT16_MIN, (2, *shape[:-1], 1), dtype=torch.int16)
-        column = torch.randint(INT16_MIN, -INT16_MIN, (shape[-1],), dtype=torch.int16)
+    def draw(cls, shape: Sequence[int], probability: float, generator: torch.Generator | None = None) -> "Mask":
+        odd, shift = torch.randint(INT16_MIN, -INT16_MIN, (2, *shape[:-1], 1), dtype=torch.int16, generator=generator)
+        column = torch.randint(INT16_MIN, -INT16_MIN, (shape[-1],), dtype=torch.int16, generator=generator)
         dropped = min(max(round(probability * INT16_VALUES), 1), INT16_VALUES - 1)
         return cls(odd | 1, column, shift, INT16_MIN + dropped - 1)
 
@@ -36,22 +35,18 @@ class Mask(NamedTuple):
         return [select(x.view(common), draws.to(common), self.last_dropped).view(dtype) for x in tensors]
 
 
-def dropout(x: Tensor, probability: float, training: bool, onto: Tensor | None = None) -> Tensor:
-    """The result is added to `onto`, on a CPU in the pass that rescales it."""
-    if training and probability > 0:
-        if x.is_cpu:
-            return _Dropout.apply(x, probability, onto)
-        x = functional.dropout(x, probability)
-    return x if onto is None else onto + x
+def dropout(x: Tensor, probability: float, onto: Tensor | None, generator: torch.Generator | None = None) -> Tensor:
+    """The result is added to `onto` in the pass that rescales it."""
+    return _Dropout.apply(x, probability, onto, generator)
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, probability: float, onto: Tensor | None) -> Tensor:
-        ctx.mask, ctx.scale = Mask.draw(x.shape, probability), 1 / (1 - probability)
+    def forward(ctx: Any, x: Tensor, probability: float, onto: Tensor | None, generator: Any) -> Tensor:
+        ctx.mask, ctx.scale = Mask.draw(x.shape, probability, generator), 1 / (1 - probability)
         (kept,) = ctx.mask.apply(x)
         return kept * ctx.scale if onto is None else torch.add(onto, kept, alpha=ctx.scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.mask.apply(grad)[0].mul_(ctx.scale), None, grad if ctx.needs_input_grad[2] else None
+        return ctx.mask.apply(grad)[0].mul_(ctx.scale), None, grad if ctx.needs_input_grad[2] else None, None

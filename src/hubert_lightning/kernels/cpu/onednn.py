@@ -8,20 +8,24 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from hubert_lightning.models.precision import compute_dtype, has_fast_bf16
+from hubert_lightning.kernels.precision import compute_dtype, has_fast_bf16
 
 HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 HAS_BF16 = HAS_AVX512 and has_fast_bf16(torch.device("cpu")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 FAST_TYPES = [torch.float32] * HAS_AVX512 + [torch.bfloat16] * HAS_BF16
 WIDE = 768
+LENGTH_STEP = 32  # oneDNN generates code for each new shape, which can take as long as a small model's step
 
 
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+def rounded_length(length: int) -> int:
+    return -(-length // LENGTH_STEP) * LENGTH_STEP
+
+
+def with_spare_rows(x: Tensor) -> Tensor:
+    return torch.cat([x, x.new_zeros(rounded_length(len(x)) - len(x), *x.shape[1:])])
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,13 +39,13 @@ def uses_onednn(dtype: torch.dtype) -> bool:
 
 
 def convolves_faster(x: Tensor, weight: Tensor) -> bool:
-    if not x.is_cpu or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return False
     return x.ndim == 2 and len(x) > 0 and uses_onednn(compute_dtype(weight))
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-    """(rows, in) by (out, taps, in). The last window must end on the last row."""
+    """(rows, in) by (out, taps, in)."""
     dtype = compute_dtype(weight)
     weight = weight.to(dtype, memory_format=torch.contiguous_format)
     return _Convolution.apply(x.to(dtype).contiguous(), weight, None if bias is None else bias.to(dtype), stride)
@@ -52,8 +56,9 @@ def _image(rows: Tensor) -> Tensor:
     return rows.unsqueeze(1).permute(0, 3, 1, 2)
 
 
-def _transposed_convolution(x: Tensor, weight: Tensor, stride: int) -> Tensor:
-    return functional.conv_transpose2d(_image(x[None]), _image(weight), stride=(1, stride))[0, :, 0].T
+def _transposed_convolution(x: Tensor, weight: Tensor, stride: int, unread_rows: int = 0) -> Tensor:
+    y = functional.conv_transpose2d(_image(x[None]), _image(weight), None, (1, stride), 0, (0, unread_rows))
+    return y[0, :, 0].T
 
 
 class _Convolution(torch.autograd.Function):
@@ -67,8 +72,9 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), grad, needed = ctx.saved_tensors, grad.contiguous(), ctx.needs_input_grad
+        unread_rows = (len(x) - weight.shape[1]) % ctx.stride
         return (
-            _transposed_convolution(grad, weight, ctx.stride) if needed[0] else None,
+            _transposed_convolution(grad, weight, ctx.stride, unread_rows) if needed[0] else None,
             _weight_gradient(x, grad, weight.shape[1], ctx.stride) if needed[1] else None,
             grad.sum(0) if needed[2] else None,
             None,
