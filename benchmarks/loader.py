@@ -4,7 +4,8 @@
 
 Bare decoding is `soundfile.read` on bytes that are in memory already. The worker is a real process: it reads the
 shards and the labels, crops, masks, builds the model's tables and delivers. Its rate counts the audio delivered.
-The receiver's time is its processor time, over all its threads. The two take turns, and the figures are medians.
+The receiver's time is its processor time over all threads, up to where a GPU would fetch the buffer. The two take
+turns, and the figures are medians.
 """
 
 import io
@@ -37,7 +38,7 @@ def decoding_rate(data: UnitData, packs: range) -> float:
 
 def loading(data: UnitData, passes: list[range]) -> tuple[float, float]:
     """Audio-seconds per second, and the receiver's seconds for a batch."""
-    batches = iter(PackLoader(data.training_packs(), passes, 1, torch.device("cpu")))
+    batches = iter(PackLoader(data.training_packs(), passes, 1, torch.device("meta")))
     for _ in range(WARM_UP):
         next(batches)
     start, spent = time.perf_counter(), time.process_time()

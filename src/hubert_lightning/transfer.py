@@ -16,15 +16,35 @@ class Tensors:
     def to(self, device: torch.device | str) -> Self:
         device = torch.device(device)
         places = {tensor.device for tensor in _tensors(self)}
+        if places == {device} and device.type != "cpu":
+            return self
         if places == {torch.device("cpu")} and device.type != "cpu":
             return Parcel.of(self, lambda size: staging_buffer(size, device)).open(device)
-        return self if places <= {device} else _swap(self, Tensor, lambda tensor: tensor.to(device))
+        return _swap(_swap(self, Waveforms, Waveforms.joined), Tensor, lambda tensor: tensor.to(device))
+
+
+@dataclass
+class Waveforms:
+    """Audio that has not been joined yet. A parcel joins it in place, and 16-bit samples travel as they are."""
+
+    parts: list[Tensor]
+
+    def joined(self) -> Tensor:
+        return _as_float(torch.cat(self.parts))
+
+
+def _as_float(audio: Tensor) -> Tensor:
+    return audio if audio.is_floating_point() else audio.float().mul_(2**-15)
 
 
 class _Slot(NamedTuple):
     first_byte: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_audio: bool = False
+
+    def opened(self, data: Tensor) -> Tensor:
+        return _as_float(self.within(data)) if self.is_audio else self.within(data)
 
     def within(self, data: Tensor) -> Tensor:
         # Not a view, or autograd and the compiler would take all of a batch's tensors for parts of one.
@@ -43,22 +63,27 @@ class Parcel:
 
     @classmethod
     def of(cls, batch: Any, allocate: Callable[[int], Tensor]) -> Self:
+        # Waveforms count one by one here, which leaves a little room unused.
         data = allocate(sum(_aligned(tensor.nbytes) for tensor in _tensors(batch)))
         filled = 0
 
-        def store(tensor: Tensor) -> _Slot:
+        def store(value: Tensor | Waveforms) -> _Slot:
             nonlocal filled
-            slot = _Slot(filled, tuple(tensor.shape), tensor.dtype)
-            slot.within(data).copy_(tensor)
-            filled += _aligned(tensor.nbytes)
+            if isinstance(value, Waveforms):
+                slot = _Slot(filled, (sum(part.numel() for part in value.parts),), value.parts[0].dtype, True)
+                stored = torch.cat(value.parts, out=slot.within(data))
+            else:
+                slot = _Slot(filled, tuple(value.shape), value.dtype)
+                stored = slot.within(data).copy_(value)
+            filled += _aligned(stored.nbytes)
             return slot
 
-        return cls(_swap(batch, Tensor, store), data)
+        return cls(_swap(batch, (Tensor, Waveforms), store), data)
 
     def open(self, device: torch.device) -> Any:
         """The batch on a device. The copy does not wait if the data lie in a `staging_buffer`."""
         data = self.data.to(device, non_blocking=True)
-        return _swap(self.skeleton, _Slot, lambda slot: slot.within(data))
+        return _swap(self.skeleton, _Slot, lambda slot: slot.opened(data))
 
 
 def staging_buffer(size: int, device: torch.device) -> Tensor:
@@ -103,11 +128,11 @@ def _tensors(value: Any) -> list[Tensor]:
     elif is_dataclass(value):
         parts = [getattr(value, field.name) for field in fields(value)]
     else:
-        parts = value if _holds_dataclasses(value) else []
+        parts = value if _holds_tensors(value) else []
     return [tensor for part in parts for tensor in _tensors(part)]
 
 
-def _swap(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def _swap(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """A copy of a batch with `function` applied to everything of the given kind."""
     if isinstance(value, kind):
         return function(value)
@@ -115,9 +140,9 @@ def _swap(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
         return {key: _swap(part, kind, function) for key, part in value.items()}
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{f.name: _swap(getattr(value, f.name), kind, function) for f in fields(value)})
-    return [_swap(part, kind, function) for part in value] if _holds_dataclasses(value) else value
+    return [_swap(part, kind, function) for part in value] if _holds_tensors(value) else value
 
 
-def _holds_dataclasses(value: Any) -> bool:
+def _holds_tensors(value: Any) -> bool:
     """Lists of ids and lengths are passed over whole."""
-    return isinstance(value, list) and bool(value) and is_dataclass(value[0])
+    return isinstance(value, list) and bool(value) and (isinstance(value[0], Tensor) or is_dataclass(value[0]))

@@ -4,15 +4,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import webdataset
-from support import fit_arguments, hubert, refusal, tone_corpus, write_corpus, write_labels
+from support import TINY, fit_arguments, hubert, refusal, tone_corpus, write_corpus, write_labels
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.corpus.mixture import Sampling
+from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import HOP, count_samples
+from hubert_lightning.models.clip import Intake
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.pack import Levels
+from hubert_lightning.transfer import _tensors
 
 
 def test_every_target_belongs_to_its_frame_at_every_crop(tmp_path):
@@ -64,6 +71,46 @@ def test_a_damaged_shard_is_named_before_the_first_step_and_when_read(tmp_path, 
     assert not (tmp_path / "fit" / "metrics.jsonl").exists()
     with pytest.raises(UserError, match=name):
         list(zip(Corpus(corpus).read(range(9)), LabelSet(labels).read(range(9)), strict=True))
+
+
+@pytest.mark.parametrize("place", [0.02, 0.5, 0.97])
+def test_zeros_inside_an_utterance_are_named(tmp_path, place):
+    corpus = write_corpus(tmp_path / "corpus", [[np.random.default_rng(0).normal(0, 0.1, 80_000)]])
+    (sample,), shard = Corpus(corpus).samples(range(1)), Path(corpus, "shard-000000.tar")
+    with shard.open("r+b") as file:
+        file.seek(512 + int(place * len(sample["flac"])))
+        file.write(bytes(min(3000, len(sample["flac"]) - file.tell() + 512)))
+    with pytest.raises(UserError, match=r"shard-000000\.tar is damaged at 000000-000000"):
+        list(Corpus(corpus).read(range(1)))
+
+
+def test_a_damaged_label_header_is_named(tmp_path):
+    shard = Path(tone_corpus(tmp_path, [3])[1], "shard-000000.tar")
+    shard.write_bytes(shard.read_bytes().replace(b"NUMPY", b"junk!"))
+    with pytest.raises(UserError, match=r"shard-000000\.tar is damaged"):
+        list(LabelSet(shard.parent).read(range(3)))
+
+
+@pytest.mark.parametrize(("workers", "standardized"), [(0, False), (2, False), (1, True)])
+def test_batches_of_any_size_arrive_whole_and_stay_so_while_buffers_are_reused(tones, workers, standardized):
+    data = UnitData(**tones, pack_seconds=4, crop_seconds=1.6, min_seconds=0)
+    data.serve(Encoder(EncoderConfig(**TINY, standardize_audio=standardized)).intake)
+    passes, read = [range(first, first + 1 + first * 7 % 5) for first in range(30)], data.training_packs()
+    arrived = list(PackLoader(read, passes, workers, torch.device("cpu")))
+    for found, expected in zip(arrived, (read(*numbers) for numbers in passes), strict=True):
+        assert (found.ids, found.seeds) == (expected.ids, expected.seeds) and found.pack.audio.equal(
+            expected.pack.audio
+        )
+        torch.testing.assert_close(_tensors(found), _tensors(expected), rtol=0, atol=0)
+        assert not workers or len({tensor.untyped_storage().data_ptr() for tensor in _tensors(found)[1:]}) == 1
+
+
+def test_decoding_only_the_crop_gives_the_same_batch(tones):
+    data, batches = UnitData(**tones, pack_seconds=4, crop_seconds=1, min_seconds=0), []
+    for tables in ((), (Levels,)):  # the level is the whole utterance's, so all of it is decoded
+        data.serve(Intake(tables=tables))
+        batches.append(data.training_packs()(*range(6)))
+    assert batches[0].pack.audio.equal(batches[1].pack.audio) and batches[0].targets.equal(batches[1].targets)
 
 
 def test_verify_finds_a_flipped_byte(tmp_path):

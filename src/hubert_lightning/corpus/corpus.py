@@ -19,11 +19,17 @@ from hubert_lightning.frames import VIDEO_RATE, count_frames
 class Utterance:
     key: str
     audio: np.ndarray
-    """(samples,) float32 in [-1, 1]."""
+    """(samples,) float32 in [-1, 1], unless int16 was asked for."""
     metadata: dict[str, Any]
     """`id`, and `text`, `speaker` and `language` where they are known."""
     video: np.ndarray | None = None
     """(frames, 96, 96) uint8 crops of the mouth, one per 40 ms frame of the audio, if they were asked for."""
+
+
+class _Flac(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Or soundfile would seek again after each read, which in FLAC is a search."""
+        return False
 
 
 class Corpus(ShardSet):
@@ -45,19 +51,25 @@ class Corpus(ShardSet):
             )
 
     def read(
-        self, numbers: range | np.ndarray, video: bool = False, spans: Sequence[tuple[int, int]] | None = None
+        self,
+        numbers: range | np.ndarray,
+        video: bool = False,
+        spans: Sequence[tuple[int, int]] | None = None,
+        dtype: str = "float32",
     ) -> Iterator[Utterance]:
         """With `spans`, only the audio from each one's first sample up to its second is decoded."""
         if video:
             self.require_video()
         for place, sample in enumerate(self.samples(numbers)):
             try:
-                with soundfile.SoundFile(io.BytesIO(sample["flac"])) as file:
+                with _Flac(io.BytesIO(sample["flac"])) as file:
                     num_samples = file.frames
                     first, after = spans[place] if spans else (0, num_samples)
                     if first:
                         file.seek(first)
-                    audio = file.read(after - first, "float32")
+                    audio = file.read(min(after, num_samples) - first, dtype)
+                if len(audio) != min(after, num_samples) - first:
+                    raise ValueError("its audio ends early")
                 metadata = json.loads(sample["json"])
                 mouths = decode_sheets(sample, count_frames(num_samples, VIDEO_RATE)) if video else None
             except (soundfile.LibsndfileError, KeyError, OSError, ValueError) as error:

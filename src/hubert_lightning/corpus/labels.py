@@ -55,5 +55,8 @@ class LabelSet(ShardSet):
 
     def read(self, numbers: range | np.ndarray) -> Iterator[UnitSequence]:
         for sample in self.samples(numbers):
-            units = np.load(io.BytesIO(sample["units.npy"]), allow_pickle=False)
-            yield UnitSequence(json.loads(sample["json"])["id"], units.astype(np.int64))
+            # The header is the same but for the length, and parsing it would take longer than all the rest.
+            header, _, values = sample["units.npy"].partition(b"\n")
+            if not header.startswith(b"\x93NUMPY") or b"'<u2'" not in header or len(values) % 2:
+                raise self._damaged(sample["__url__"], f"is damaged at {sample['__key__']}")
+            yield UnitSequence(json.loads(sample["json"])["id"], np.frombuffer(values, "<u2").astype(np.int64))

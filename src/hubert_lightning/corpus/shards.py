@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -19,6 +18,7 @@ from hubert_lightning.files import require_format
 FORMAT_VERSION = 1
 INDEX_FILE = "index.safetensors"
 METADATA_FILE = "utterances.jsonl"
+TAR_BLOCK, TAR_NAME, TAR_SIZE = 512, slice(0, 100), slice(124, 135)
 CHECKS_AT_ONCE = 16  # each waits on the network or the file server
 READ_BYTES = 1 << 22  # the most that one read fetches, unless a single utterance is larger
 
@@ -33,15 +33,18 @@ def sample_key(shard: int, position: int) -> str:
 
 
 def _members(data: bytes, shard: str) -> Iterator[dict[str, Any]]:
-    """The files in a stretch of a shard. A tar stream copies them in small steps, for a third of a loader's time."""
+    """The files in a stretch of a shard, of which the caller checks the names.
+
+    `tarfile` would take a third of a loader's time, to copy them in small steps and parse fields that are never set.
+    """
     place = 0
     while data[place : place + 1] not in (b"", b"\0"):  # zeros end a tar file
-        member = tarfile.TarInfo.frombuf(data[place : place + tarfile.BLOCKSIZE], "utf-8", "replace")
-        place += tarfile.BLOCKSIZE
-        if not 0 <= member.size <= len(data) - place:
-            raise tarfile.ReadError
-        yield {"fname": member.name, "data": data[place : place + member.size], "__url__": shard}
-        place += member.size + -member.size % tarfile.BLOCKSIZE
+        header, place = data[place : place + TAR_BLOCK], place + TAR_BLOCK
+        name, size = header[TAR_NAME].rstrip(b"\0").decode(), int(header[TAR_SIZE], 8)
+        if not 0 <= size <= len(data) - place:
+            raise EOFError
+        yield {"fname": name, "data": data[place : place + size], "__url__": shard}
+        place += size + -size % TAR_BLOCK
 
 
 class ShardSet:
@@ -145,7 +148,7 @@ class ShardSet:
         try:
             data = read_bytes(self.location, name, (int(offsets[first]), int(end)))
             samples = list(group_by_keys(_members(data, name)))
-        except (FileNotFoundError, tarfile.TarError) as error:
+        except (FileNotFoundError, EOFError, ValueError) as error:
             raise self._damaged(name, f"cannot be read ({type(error).__name__})") from None
         position = first - int(self.shard_starts[shard])
         if [sample["__key__"] for sample in samples] != [sample_key(shard, position + i) for i in range(count)]:

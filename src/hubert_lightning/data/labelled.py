@@ -20,15 +20,11 @@ class LabelledCorpus:
 
     def units(self, numbers: np.ndarray, rate: int) -> list[np.ndarray]:
         """(label sets, frames) for each utterance. At any rate, a frame takes the unit that its start lies in."""
-        frames = [np.arange(count) for count in count_frames(self.corpus.num_samples[numbers], rate)]
-        sets = [
-            [
-                found.units[own * labels.frame_rate // rate]
-                for own, found in zip(frames, labels.read(numbers), strict=True)
-            ]
-            for labels in self.labels
-        ]
-        return [np.stack(rows) for rows in zip(*sets, strict=True)]
+        lengths, sets = count_frames(self.corpus.num_samples[numbers], rate).tolist(), []
+        for labels in self.labels:
+            places = np.arange(max(lengths)) * labels.frame_rate // rate
+            sets.append([found.units[places[:n]] for n, found in zip(lengths, labels.read(numbers), strict=True)])
+        return [np.array(rows) for rows in zip(*sets, strict=True)]
 
 
 def join_labels(corpora: Sequence[Corpus], locations: Sequence[str], setting: str) -> list[LabelledCorpus]:

@@ -1,5 +1,6 @@
 """Reading batches in worker processes, and bringing each over as one buffer."""
 
+import gc
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -117,6 +118,7 @@ def _unchanged(item: Any) -> Any:
 
 def _set_up_worker(_worker: int) -> None:
     keep_freed_memory()
+    gc.freeze()  # or each full collection would walk, and so copy, all that the parent had made
     # Workers must go on feeding the step that the trainer finishes before it saves.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

@@ -170,11 +170,9 @@ class PackedData(LightningDataModule, ABC):
     def shard_sets(self) -> Sequence[ShardSet]:
         return [*(corpus for corpora in self.corpora.values() for corpus in corpora), *self.sounds.values()]
 
-    def clips(
-        self, corpus: Corpus, numbers: range | np.ndarray, spans: Sequence[tuple[int, int]] | None = None
-    ) -> tuple[list[Clip], list[dict[str, Any]]]:
+    def clips(self, corpus: Corpus, numbers: range | np.ndarray) -> tuple[list[Clip], list[dict[str, Any]]]:
         """What the model reads of some utterances, and their metadata."""
-        utterances = list(corpus.read(numbers, self.intake.sees, spans))
+        utterances = list(corpus.read(numbers, self.intake.sees))
         return [Clip.of(each.audio, each.video) for each in utterances], [each.metadata for each in utterances]
 
     def augment(

@@ -161,8 +161,10 @@ class UnitData(PackedData):
         for part, num_samples in zip(stretches, corpus.num_samples[numbers].tolist(), strict=True):
             first = part[0] * SAMPLE_RATE // rate if part else 0
             spans.append((first, first + count_samples(part[1], rate) if part else num_samples))
-        crops, metadata = self.clips(corpus, numbers, spans)
-        return crops, None, [each["id"] for each in metadata]
+        # As int16 they are half the bytes to copy, here and on the way to the device.
+        noisy = any(noise.probability or noise.in_evaluation for noise in self.noises.values())
+        read = list(corpus.read(numbers, spans=spans, dtype="float32" if noisy else "int16"))
+        return [Clip.of(each.audio, None) for each in read], None, [each.metadata["id"] for each in read]
 
     def _mask_videos(
         self, clips: list[Clip], lengths: list[int], rng: np.random.Generator

@@ -26,7 +26,7 @@ class Intake(NamedTuple):
 @dataclass(frozen=True)
 class Clip:
     audio: Tensor
-    """(samples,) at 16 kHz. It sets the length, even when muted."""
+    """(samples,) at 16 kHz. It sets the length, even when muted. On its way into a pack it may still be int16."""
     video: Tensor | None = None
     """(frames, height, width) uint8 mouths, one for each 40 ms frame of the audio."""
     muted: bool = False

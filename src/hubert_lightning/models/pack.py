@@ -12,7 +12,7 @@ from torch import Tensor
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, SHORT_RATE, count_frames
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.clip import Clip, as_clip
-from hubert_lightning.transfer import Tensors
+from hubert_lightning.transfer import Tensors, Waveforms
 
 TAIL = 2600  # zeros after the audio: front ends read it in equal pieces, and the last may run this far past its end
 SEEN_SIZE = 88  # the part of a stored mouth that models see
@@ -87,8 +87,8 @@ class Mouths(Tensors):
 class Pack(Tensors):
     """In training it may join several of the schedule's packs, which a device then takes in one pass."""
 
-    audio: Tensor
-    """(samples + TAIL,) the utterances with nothing between them."""
+    samples: Tensor | Waveforms
+    """Read it as `audio`."""
     num_samples: list[int]
     sample_bounds: Tensor
     """(utterances + 1,) where each utterance starts in the audio."""
@@ -130,7 +130,7 @@ class Pack(Tensors):
         mask = np.zeros(len(owner), dtype=bool) if mask is None else mask
         computed = ~mask if audio_mask is None else np.ones_like(mask)
         pack = cls(
-            audio=torch.cat([*waveforms, waveforms[0].new_zeros(TAIL)]),
+            samples=Waveforms([*waveforms, waveforms[0].new_zeros(TAIL)]),
             num_samples=num_samples.tolist(),
             sample_bounds=torch.from_numpy(np.concatenate([[0], num_samples.cumsum()])),
             frames=frames,
@@ -144,6 +144,13 @@ class Pack(Tensors):
         )
         pack.tables = {kind: kind.of(pack) for kind in tables}
         return pack
+
+    @property
+    def audio(self) -> Tensor:
+        """(samples + TAIL,) the utterances with nothing between them."""
+        if isinstance(self.samples, Waveforms):
+            self.samples = self.samples.joined()
+        return self.samples
 
     @property
     def computed(self) -> Frames:
