@@ -119,15 +119,11 @@ class Pause(Callback):
                 time.sleep(0.05)
 
 
-class OnStandInGpu(Callback):
-    """Each rank takes the GPU's code path, with so many megabytes, and notes how it ran."""
+class NotePasses(Callback):
+    """Each rank notes the size of its passes, whether they were replayed, and any fast path that gave way."""
 
-    def __init__(self, megabytes: list[float] | None = None):
-        self.megabytes, self.stack, self.notes = megabytes, ExitStack(), {"replayed": [], "packs": [], "valid": []}
-
-    def setup(self, trainer, pl_module, stage):
-        limit = self.megabytes and int(1e6 * self.megabytes[trainer.global_rank])
-        self.stack.enter_context(stand_in_gpu(limit))
+    def __init__(self):
+        self.notes = {"replayed": [], "packs": [], "valid": []}
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
         replayed = pl_module.network.encoder.runner.replayed
@@ -139,10 +135,35 @@ class OnStandInGpu(Callback):
 
     def teardown(self, trainer, *_, **__):
         self.notes["faults"] = [fault for fault in checks.faults.values() if fault]
-        self.stack.close()
         Path(trainer.default_root_dir, f"notes-{trainer.global_rank}.json").write_text(json.dumps(self.notes))
 
-    on_exception = teardown
+    def on_exception(self, trainer, *_):
+        self.teardown(trainer)
+
+
+class OnStandInGpu(NotePasses):
+    """Each rank takes the GPU's code path, with so many megabytes."""
+
+    def __init__(self, megabytes: list[float] | None = None):
+        super().__init__()
+        self.megabytes, self.stack = megabytes, ExitStack()
+
+    def setup(self, trainer, pl_module, stage):
+        self.stack.enter_context(stand_in_gpu(self.megabytes and int(1e6 * self.megabytes[trainer.global_rank])))
+
+    def teardown(self, trainer, *_, **__):
+        super().teardown(trainer)
+        self.stack.close()
+
+
+class ForbidWaits(Callback):
+    """On a real GPU, makes any wait for it an error from the second update to the last but one."""
+
+    def on_train_batch_start(self, trainer, *_):
+        torch.cuda.set_sync_debug_mode("error" if 0 < trainer.global_step < trainer.max_steps - 1 else "default")
+
+    def on_exception(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class CountWork(Callback):

@@ -117,6 +117,8 @@ def test_every_shipped_recipe_plans(path, finished, talking, tmp_path):
         arguments += [f"--rounds.{next(iter(read_settings(path)['rounds']))}.targets.layer=2"]
     estimate = hubert(*arguments, *["--teacher", finished[0]] * ("teacher" in path.read_text())).json
     assert estimate["gpu_hours"]["total"] > 0 and estimate["disk_gb"] > 0 and "assumed" in estimate["basis"]
+    if path.stem == "base":  # at the measured 7,638 audio-seconds per second
+        assert estimate["gpu_hours"]["round2.train"] == pytest.approx(400_000 * 2800 / 7638 / 3600, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -132,5 +132,5 @@ def test_doctor_runs_as_a_job(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines = hubert_process("doctor", "--slurm", tmp_path / "site.yaml").out.splitlines()
     steps = [f"{model} training step" for model in ("HuBERT", "lips", "convolution")]
-    assert [line.split(": ok,")[0] for line in lines] == ["all-reduce", "FAISS", "features", *steps]
-    assert "2 ranks" in lines[0]
+    assert [line.split(": ok,")[0] for line in lines] == ["all-reduce", "kernels", "FAISS", "features", *steps, "speed"]
+    assert "2 ranks" in lines[0] and "audio-seconds per second" in lines[-1]

@@ -118,3 +118,20 @@ def test_predict_lists_each_utterance_once_on_two_ranks(two_ranks, tones, tmp_pa
     lines = hubert_process(*arguments, "--trainer.devices=2").out.splitlines()
     assert lines == hubert(*arguments).out.splitlines()
     assert [line.split("\t")[0] for line in lines] == [f"u{number}" for number in range(11)]
+
+
+COUNT_CORES = """
+import os
+from torch import distributed
+from hubert_lightning.training.launch import cores_of_rank
+distributed.init_process_group("gloo")
+rank = distributed.get_rank()
+bound, shared = cores_of_rank(set(range(8 * rank, 8 * rank + 8)), 2), cores_of_rank(set(range(16)), 2)
+os.environ["SLURM_CPUS_PER_TASK"] = "5"
+os.write(1, f"{bound} {shared} {cores_of_rank(set(range(128)), 2)}\\n".encode())
+"""
+
+
+def test_a_rank_counts_its_cores_whether_or_not_it_is_bound_to_them(tmp_path):
+    (tmp_path / "count.py").write_text(COUNT_CORES)
+    assert hubert_process(tmp_path / "count.py", launcher=TORCHRUN[:-2]).out.splitlines() == ["8 8 5"] * 2

@@ -1,4 +1,4 @@
-"""What a run will cost, from arithmetic alone."""
+"""What a run will cost, from its arithmetic and from the rates in docs/figures.md."""
 
 from typing import Any
 
@@ -20,6 +20,9 @@ FLAC_BYTES_PER_SECOND = 19_000
 VIDEO_BYTES_PER_SECOND = 45_000
 TAR_BYTES_PER_UTTERANCE = 2_000
 TYPICAL_SECONDS = 12
+# Measured on an H100 with release 0.3.0.
+SHORTEST_UPDATE_SECONDS = 0.044  # a small model waits for the host, however fast the card
+LABELLING_RATE = 3325  # audio-seconds per second, at layer 6 of base. MFCC ran at about the same.
 
 
 def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
@@ -46,7 +49,10 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
         disk += parameters * (12 * (saving.keep + 1 + steps // saving.milestone_steps) + 4 + 4)
         disk += label_bytes * len(fit["data"].get("valid_labels", []))
         flops = _typical_flops(config, data) / TYPICAL_SECONDS * data["batch_seconds"] * steps
-        gpu_hours[stage.name] = flops / (sustained_tflops * 1e12) / 3600
+        gpu_hours[stage.name] = max(flops / (sustained_tflops * 1e12), steps * SHORTEST_UPDATE_SECONDS) / 3600
+    seconds = {each.location: each.seconds for each in inputs}
+    labelled = sum(seconds[call["corpus"]] for stage in plan.stages if stage.kind == "label" for call in stage.calls)
+    gpu_hours["labelling"] = labelled / LABELLING_RATE / 3600
     return {
         "audio_hours": sum(each.seconds for each in inputs) / 3600,
         "disk_gb": disk / 1e9,
@@ -55,8 +61,9 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
             f"Disk: FLAC at {FLAC_BYTES_PER_SECOND // 1000} kB/s, any video at {VIDEO_BYTES_PER_SECOND // 1000} kB/s, "
             "labels, codebooks, and 12 bytes per parameter "
             f"in each checkpoint kept. GPU-hours: the arithmetic of training on {TYPICAL_SECONDS} s utterances "
-            f"at an assumed, not measured, {sustained_tflops:g} TFLOP/s per GPU (the site's sustained_tflops). "
-            "Clustering, labelling and validation are left out."
+            f"at {sustained_tflops:g} TFLOP/s per GPU, and labelling at {LABELLING_RATE:,} times real time. "
+            "The defaults were measured on one H100, and are assumed of your GPUs unless the site's "
+            "sustained_tflops has what `hubert doctor` measures. Clustering and validation are left out."
             + " The autoencoder is counted up to trainer.max_steps, and should end sooner."
             * bool(plan.recipe.autoencoder)
         ),

@@ -34,8 +34,8 @@ class Resources:
     """More sbatch options, such as `--qos=long`."""
     python: str = sys.executable
     """The interpreter on the compute nodes."""
-    sustained_tflops: float = 100.0
-    """What one GPU is assumed to sustain, for the estimate of --dry-run."""
+    sustained_tflops: float = 270.0
+    """What one GPU sustains, for --dry-run. `hubert doctor` measures it. The default was measured on an H100."""
 
     def __post_init__(self) -> None:
         if min(self.nodes, self.cpus, self.array, self.warning_seconds, self.gpus + 1) < 1:
