@@ -139,22 +139,23 @@ def compare_steps(bench: Bench, size: str, counts: tuple[int, ...]) -> None:
     names = ("ours+compiled", *PEERS) if ON_GPU else ("ours", "transformers-sdpa")
     rates: dict[str, list[float]] = {name: [] for name in names}
     with ExitStack() as stack:
-        workers = {}
+        workers, lives = {}, {name: stack.enter_context(ExitStack()) for name in names}
         for name in names:
             python = bench.minimal_hubert_python if name.startswith("minimal") else sys.executable
-            stack.enter_context(suppress(BrokenPipeError))  # of one that has failed
-            workers[name] = stack.enter_context(step.worker(python, name, size, DEVICE.type, path))
+            lives[name].enter_context(suppress(BrokenPipeError))  # of one that has failed
+            workers[name] = lives[name].enter_context(step.worker(python, name, size, DEVICE.type, path))
         with ThreadPoolExecutor() as pool:
             for worker in workers.values():
                 pool.submit(worker, 0, 2)
         for name, worker in workers.items():
-            with suppress(RuntimeError, BrokenPipeError):  # it is not installed, or has run out of memory
+            # Each ends once it is timed, and leaves its memory to the rest.
+            with lives[name], suppress(RuntimeError, BrokenPipeError):  # it is not installed, or is out of memory
                 for number, count in enumerate(counts):
                     worker(number, 3 if ON_GPU else 1)
                     rates[name].append(count * UTTERANCE_SECONDS / worker(number, 20 if ON_GPU else 1)[0])
     print(f"{size}, in passes of", ", ".join(f"{count * UTTERANCE_SECONDS:.0f} s" for count in counts))
     for name, found in rates.items():
-        print(f"  {name}:", ", ".join(f"{rate:,.0f}" for rate in found) or "FAILED")
+        print(f"  {name}:", ", ".join([f"{rate:,.0f}" for rate in found] + ["FAILED"] * (len(counts) - len(found))))
     ours, *peers = (max(found, default=0) for found in rates.values())
     print(f"  ours at its best is {ours / max(peers):.2f}x the fastest peer at its best", flush=True)
 

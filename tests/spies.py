@@ -157,10 +157,13 @@ class OnStandInGpu(NotePasses):
 
 
 class ForbidWaits(Callback):
-    """On a real GPU, makes any wait for it an error from the second update to the last but one."""
+    """On a real GPU, makes any wait for it an error from the third update to the last but one.
+
+    In the second, DDP rebuilds its buckets.
+    """
 
     def on_train_batch_start(self, trainer, *_):
-        torch.cuda.set_sync_debug_mode("error" if 0 < trainer.global_step < trainer.max_steps - 1 else "default")
+        torch.cuda.set_sync_debug_mode("error" if 1 < trainer.global_step < trainer.max_steps - 1 else "default")
 
     def on_exception(self, *_):
         torch.cuda.set_sync_debug_mode("default")

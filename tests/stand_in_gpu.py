@@ -78,6 +78,11 @@ def launch_densely(kernel, _tiles, _row_tiles, tensors, dropout):
 
 
 def _attend_densely(kernel, tensors, dropout):
+    with torch.inference_mode(tensors[0].is_inference()):
+        _write_attention(kernel, tensors, dropout)
+
+
+def _write_attention(kernel, tensors, dropout):
     qkv = [x.detach().float().requires_grad_() for x in tensors[:3]]
     *_, query_bounds, key_bounds, seed = tensors
     queries, keys = (

@@ -96,13 +96,6 @@ def test_replayed_dropout_follows_the_seed():
     assert checks.distance(again, first) < 0.01 < 0.05 < checks.distance(other, first)
 
 
-def test_training_goes_on_after_a_recording_fails(monkeypatch):
-    record = graphs.Recorder.record
-    monkeypatch.setattr(graphs.Recorder, "record", lambda self, work: record(self, lambda: work().sum().item()))
-    model = replayed()
-    assert gradient(model)[0].isfinite().all() and checks.faults.pop(("CUDA graphs", GPU))
-
-
 def test_features_are_the_cpus_whatever_their_neighbours():
     encoder, short = Encoder(EncoderConfig(layers=2)).eval(), 0.1 * torch.randn(30_000)
     expected = encoder.features([short])
@@ -113,10 +106,12 @@ def test_features_are_the_cpus_whatever_their_neighbours():
 @pytest.mark.parametrize("strategy", ["auto", "ddp"])
 def test_fit_replays_never_waits_and_follows_the_plain_path(tones, tmp_path, strategy):
     steps = {"trainer": {"max_steps": 30, "log_every_n_steps": 30, "strategy": strategy}}
+    if strategy == "ddp":  # two passes, so that graphs meet DDP's accumulation
+        steps["data"] = {"packs_at_once": 2}
     watched = {"trainer": {"callbacks": [spy("NotePasses"), spy("ForbidWaits")]}}
     hubert_process(*fit_arguments(tones, tmp_path / "fast", DEFAULTS, steps, watched), timeout=500)
     seen = notes(tmp_path / "fast")
-    assert all(seen["replayed"]) and set(seen["packs"]) == {4} and not seen["faults"]
+    assert all(seen["replayed"]) and set(seen["packs"]) == {2 if strategy == "ddp" else 4} and not seen["faults"]
     hubert_process(*fit_arguments(tones, tmp_path / "plain", DEFAULTS, steps), env={"HUBERT_KERNELS": "reference"})
     fast, plain = (read_metrics(tmp_path / name)[0]["train/loss"] for name in ("fast", "plain"))
     assert fast == pytest.approx(plain, rel=0.03)
@@ -151,3 +146,10 @@ def test_labels_are_the_cpus(tones, tmp_path):
         hubert("label", tones["valid"], tmp_path / "codebook", tmp_path / device, f"--device={device}")
         found.append(np.concatenate([each.units for each in LabelSet(tmp_path / device).read(range(11))]))
     assert np.mean(found[0] == found[1]) > 0.99
+
+
+def test_training_goes_on_after_a_recording_fails(monkeypatch):
+    """It comes last, since it may leave CUDA unusable."""
+    record = graphs.Recorder.record
+    monkeypatch.setattr(graphs.Recorder, "record", lambda self, work: record(self, lambda: work().sum().item()))
+    assert gradient(replayed())[0].isfinite().all() and checks.faults.pop(("CUDA graphs", GPU))

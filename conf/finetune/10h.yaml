@@ -2,7 +2,7 @@
 task: ctc
 model:
   learning_rate: 5.0e-5
-  freeze_steps: 10000
+  freeze_share: 0.5 # 10,000 updates
   channel_mask_probability: 0.5
   regularisation: {layer_drop: 0.05}
 data: {batch_seconds: 1600, pack_seconds: 200, mask_probability: 0.65}

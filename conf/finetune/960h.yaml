@@ -2,7 +2,7 @@
 task: ctc
 model:
   learning_rate: 1.0e-4
-  freeze_steps: 0
+  freeze_share: 0
   channel_mask_probability: 0.1
   regularisation: {layer_drop: 0.1}
 data: {batch_seconds: 1600, pack_seconds: 200, mask_probability: 0.5}

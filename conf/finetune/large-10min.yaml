@@ -2,7 +2,7 @@
 task: ctc
 model:
   learning_rate: 1.0e-4
-  freeze_steps: 10000
+  freeze_share: 0.769231 # 10,000 updates
   channel_mask_probability: 0.25
   regularisation: {layer_drop: 0.1}
 data: {batch_seconds: 1600, pack_seconds: 50, mask_probability: 0.65}

@@ -2,7 +2,7 @@
 task: ctc
 model:
   learning_rate: 3.0e-5
-  freeze_steps: 10000
+  freeze_share: 0.03125 # 10,000 updates
   channel_mask_probability: 0.25
   regularisation: {layer_drop: 0.1}
 data: {batch_seconds: 1920, pack_seconds: 80, mask_probability: 0.5}

@@ -4,7 +4,7 @@ model:
   optimizer: muon
   learning_rate: 6.0e-3
   weight_decay: 0.1
-  freeze_steps: 0
+  freeze_share: 0
   channel_mask_probability: 0
   regularisation: {ffn_dropout: 0, layer_drop: 0}
   clip_norm: 50

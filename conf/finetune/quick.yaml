@@ -3,7 +3,7 @@ task: ctc
 model:
   learning_rate: 3.0e-5
   head_rate_scale: 300
-  freeze_steps: 70
+  freeze_share: 0.47 # 70 updates
   channel_mask_probability: 0
   regularisation: {layer_drop: 0}
   clip_norm: 100

@@ -2,7 +2,7 @@
 task: ctc
 model:
   learning_rate: 2.0e-3
-  freeze_steps: 0
+  freeze_share: 0
   channel_mask_probability: 0.1
   channel_mask_span: 8
   regularisation: {ffn_dropout: 0.1, layer_drop: 0}

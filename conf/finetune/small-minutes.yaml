@@ -4,7 +4,7 @@ model:
   optimizer: muon
   learning_rate: 3.0e-3
   head_rate_scale: 10
-  freeze_steps: 150
+  freeze_share: 0.125 # 150 updates
   weight_decay: 0.1
   channel_mask_probability: 0.4
   channel_mask_span: 8

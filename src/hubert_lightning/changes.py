@@ -5,20 +5,48 @@ from typing import Any
 
 from hubert_lightning.errors import UserError
 
-# Work that was stored before one of these settings existed was done with this value.
+_NO_NOISE = {
+    "probability": 0,
+    "corpus": None,
+    "sounds": 1,
+    "snr_db": 0,
+    "snr_spread_db": 0,
+    "partial": False,
+    "in_evaluation": False,
+}
+# Work that was stored before one of these settings existed was done with this value. A setting that is in neither
+# the stored work nor this table counts as changed.
 LATER_SETTINGS = {
+    # Corpora and codebooks
+    "video": False,
     "lattice": None,
+    "radius": None,
     "context": 0,
-    "optimizer": "adam",
-    "weight_decay": 0,
-    "frontend_grad_scale": None,
+    # The encoder and the objective
     "joined_frames": 2,
     "mixing": "attention",
     "frequency_warp": 0,
+    "resnet_width": 64,
+    "resnet_blocks": 2,
+    "video_shrink": 1,
+    "subtract_still": False,
     "layers": None,
-    "noise": {"probability": 0},
-    "overlap": {"probability": 0},
+    # Tasks
+    "optimizer": "adam",
+    "weight_decay": 0,
+    "frontend_grad_scale": None,
+    "streams": None,
+    "encoder.streams": "both",
+    # Data
+    "noise": _NO_NOISE,
+    "overlap": _NO_NOISE,
+    "both_probability": 0.5,
+    "audio_probability": 0.5,
+    "masking": "features",
+    "video_mask_probability": 0.3,
+    "video_mask_span": 5,
 }
+_UNRECORDED = "unrecorded"
 
 
 def require_same_settings(place: object, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -29,10 +57,20 @@ def require_same_settings(place: object, stored: Mapping[str, Any], wanted: Mapp
 
 def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        for key, value in ({key: LATER_SETTINGS[key] for key in new if key in LATER_SETTINGS} | dict(old)).items():
-            yield from _changes(value, new.get(key), f"{name}.{key}")
+        old = _upgraded(old, new, section=name.rpartition(".")[2])
+        for key in old:
+            yield from _changes(old[key], new.get(key), f"{name}.{key}")
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for old_item, new_item in zip(old, new, strict=True):
             yield from _changes(old_item, new_item, name)
     elif old != new:
         yield f"{name[1:]}={str(old)[:60]} (now {str(new)[:60]})"
+
+
+def _upgraded(old: Mapping[str, Any], new: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """Stored settings with an entry for each of today's."""
+    if "freeze_share" in new and "freeze_share" not in old:  # presets gave a count then, and give a share now
+        steps = old.get("freeze_steps") if new["freeze_steps"] is not None else None
+        old = {**old, "freeze_steps": steps, "freeze_share": new["freeze_share"]}
+    later = {key: LATER_SETTINGS.get(f"{section}.{key}", LATER_SETTINGS.get(key, _UNRECORDED)) for key in new}
+    return later | dict(old)

@@ -62,6 +62,7 @@ class Parcel:
     """(bytes,) uint8."""
 
     @classmethod
+    @torch.no_grad()
     def of(cls, batch: Any, allocate: Callable[[int], Tensor]) -> Self:
         # Waveforms count one by one here, which leaves a little room unused.
         data = allocate(sum(_aligned(tensor.nbytes) for tensor in _tensors(batch)))

@@ -84,11 +84,14 @@ def test_zeros_inside_an_utterance_are_named(tmp_path, place):
         list(Corpus(corpus).read(range(1)))
 
 
-def test_a_damaged_label_header_is_named(tmp_path):
-    shard = Path(tone_corpus(tmp_path, [3])[1], "shard-000000.tar")
-    shard.write_bytes(shard.read_bytes().replace(b"NUMPY", b"junk!"))
-    with pytest.raises(UserError, match=r"shard-000000\.tar is damaged"):
-        list(LabelSet(shard.parent).read(range(3)))
+@pytest.mark.parametrize("place", [513, 512 + 128], ids=["header", "ids"])
+def test_damaged_labels_are_named_before_they_are_trained_on(tmp_path, place):
+    corpus, labels = tone_corpus(tmp_path, [3, 3])
+    with Path(labels, "shard-000001.tar").open("r+b") as file:
+        file.seek(place)
+        file.write(bytes(100))
+    message = refusal(*fit_arguments({"train": corpus, "train_labels": labels}, tmp_path / "fit"))
+    assert "labels/shard-000001.tar does not match its checksum" in message and "`hubert label`" in message
 
 
 @pytest.mark.parametrize(("workers", "standardized"), [(0, False), (2, False), (1, True)])

@@ -251,6 +251,18 @@ def test_real_compiled_layers_pass_their_check_and_compile_once_for_every_size()
     assert sum("torch.where" in code for code in codes) == 1 and all("hubert.attend" in code for code in codes)
 
 
+def test_the_fused_norm_compiles_once_for_all_seven_layers():
+    graphs_made = []
+    compiler = partial(torch.compile, backend=lambda graph, _: graphs_made.append(graph) or graph)
+    torch.compiler.reset()
+    with stand_in.stand_in_gpu(compiles=True), mock.patch.object(torch, "compile", compiler):
+        model = predictor("large")
+        assert cuda.fuses_norm_and_gelu(CPU, 16)
+        after_check = len(graphs_made)
+        gradient(model, batch_for(model, [60, 40]), batch_for(model, [33, 70, 9]))
+    assert len(graphs_made) - after_check <= 1
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_no_model_waits_or_loops_over_utterances(name, monkeypatch):
     """On the meta device any read fails. A copy from the host waits too, unless it is a parcel's."""
@@ -301,7 +313,9 @@ def test_features_do_not_depend_on_neighbours_or_on_the_path(name):
     encoder, short = predictor(name, position_kernel=128).encoder.eval(), 0.1 * torch.randn(16_000)
     (expected,) = encoder.features([short])
     with stand_in.stand_in_gpu():
-        found = encoder.features([1000 * torch.randn(40_000), short, torch.full((9000,), torch.nan)])[1]
+        found = encoder.features(
+            [1000 * torch.randn(40_000, requires_grad=True), short, torch.full((9000,), torch.nan)]
+        )[1]
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from spies import notes
+from stand_in_gpu import stand_in_gpu
 from support import (
     NO_DROPOUT,
     TINY,
@@ -23,7 +24,9 @@ from support import (
 )
 
 from hubert_lightning.corpus.prepare import prepare
+from hubert_lightning.data.transcripts import TranscriptData
 from hubert_lightning.frames import count_frames
+from hubert_lightning.kernels.graphs import ReplayedLayers
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.settings import merged
 from hubert_lightning.training.passes import pass_size
@@ -177,6 +180,32 @@ def test_as_many_packs_as_fit_are_taken_and_none_runs_out_of_memory(tasks, tmp_p
         assert f"takes its 8 packs of an update {sizes[-1]} at a time" in log
     assert 1 < sizes[0] < sizes[1] == 8 and max(notes(folder)["valid"]) > 1
     assert_same_weights(tmp_path / "50/model.ckpt", tmp_path / "1000/model.ckpt", 1e-9)
+
+
+def test_graphs_that_do_not_fit_are_recorded_again_for_fewer_packs(tasks, tmp_path, monkeypatch):
+    """The stand-in's graphs keep every intermediate value, so they take far more than the estimate."""
+    rooms, record = [], ReplayedLayers.record
+    monkeypatch.setattr(ReplayedLayers, "record", lambda self, *given: rooms.append(self.rows) or record(self, *given))
+    hubert(*fit(tasks["pretrain"], tmp_path, BF16, {"data": {"batch_seconds": 32}}, on_stand_in(megabytes=[20])))
+    assert len(rooms) > 1 and rooms == sorted(rooms, reverse=True)
+    assert all(notes(tmp_path)["replayed"]) and not notes(tmp_path)["faults"]
+
+
+def test_validate_test_and_predict_give_the_cpus_results(tasks, tmp_path):
+    hubert(*fit(tasks["ctc"], tmp_path, BF16))
+    corpus = tasks["ctc"]["data"]["valid"]
+    given = [f"--ckpt_path={tmp_path}", f"--data.valid={corpus}", f"--data.test={corpus}", "--data.workers=0", "--json"]
+    given += ["--trainer.precision=bf16-mixed"]
+    expected = hubert("validate", *given).json
+    with stand_in_gpu():
+        assert hubert("validate", *given).json == pytest.approx(expected, rel=0.05)
+        assert list(hubert("test", *given).json.values()) == pytest.approx(list(expected.values()), rel=0.05)
+        assert len(hubert("predict", *given).out.splitlines()) == 20
+
+
+def test_trials_cover_an_utterance_that_is_longer_than_a_pack(tasks):
+    data = TranscriptData(valid=tasks["ctc"]["data"]["valid"], batch_seconds=1, pack_seconds=1)
+    assert data.largest_room("valid", 2).frames == 2 * count_frames(data.corpora["valid"][0].num_samples.max()) > 100
 
 
 def test_measuring_leaves_batch_statistics_alone(tasks, tmp_path):

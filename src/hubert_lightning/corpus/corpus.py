@@ -1,6 +1,5 @@
 """A prepared corpus: 16 kHz mono FLAC, a JSON and optionally mouth crops per utterance."""
 
-import io
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import soundfile
 from hubert_lightning.corpus.shards import ShardSet
 from hubert_lightning.corpus.sheets import decode_sheets
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import VIDEO_RATE, count_frames
+from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class _Flac(soundfile.SoundFile):
 class Corpus(ShardSet):
     kind = "corpus"
     made_by = "hubert prepare"
+    stage = "prepare"
 
     @property
     def num_samples(self) -> np.ndarray:
@@ -57,12 +57,12 @@ class Corpus(ShardSet):
         spans: Sequence[tuple[int, int]] | None = None,
         dtype: str = "float32",
     ) -> Iterator[Utterance]:
-        """With `spans`, only the audio from each one's first sample up to its second is decoded."""
+        """With `spans`, only the part from each one's first sample up to its second is read and decoded."""
         if video:
             self.require_video()
-        for place, sample in enumerate(self.samples(numbers)):
+        for place, sample in enumerate(self.samples(numbers, as_files=True, in_part=spans is not None)):
             try:
-                with _Flac(io.BytesIO(sample["flac"])) as file:
+                with _Flac(sample["flac"]) as file:
                     num_samples = file.frames
                     first, after = spans[place] if spans else (0, num_samples)
                     if first:
@@ -70,8 +70,12 @@ class Corpus(ShardSet):
                     audio = file.read(min(after, num_samples) - first, dtype)
                 if len(audio) != min(after, num_samples) - first:
                     raise ValueError("its audio ends early")
-                metadata = json.loads(sample["json"])
-                mouths = decode_sheets(sample, count_frames(num_samples, VIDEO_RATE)) if video else None
+                metadata = json.load(sample["json"])
+                mouths = None
+                if video:
+                    skipped = first * VIDEO_RATE // SAMPLE_RATE
+                    wanted = range(skipped, skipped + count_frames(len(audio), VIDEO_RATE))
+                    mouths = decode_sheets(sample, count_frames(num_samples, VIDEO_RATE), wanted)
             except (soundfile.LibsndfileError, KeyError, OSError, ValueError) as error:
                 raise self._damaged(sample["__url__"], f"is damaged at {sample['__key__']} ({error})") from None
             yield Utterance(sample["__key__"], audio, metadata, mouths)

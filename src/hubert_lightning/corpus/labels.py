@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -35,6 +36,7 @@ def unit_usage(counts: np.ndarray) -> dict[str, float]:
 class LabelSet(ShardSet):
     kind = "labels"
     made_by = "hubert label"
+    stage = "ROUND.label"
 
     @property
     def codebook(self) -> str:
@@ -54,9 +56,15 @@ class LabelSet(ShardSet):
         return self.header["settings"]["corpus"] == corpus.fingerprint
 
     def read(self, numbers: range | np.ndarray) -> Iterator[UnitSequence]:
+        """Unlike FLAC, ids have no checksums of their own, so a shard is verified when it is first read."""
+        for shard in set((np.searchsorted(self.shard_starts, numbers, side="right") - 1).tolist()) - self._verified:
+            self._check_shard(shard, reread=True)
+            self._verified.add(shard)
         for sample in self.samples(numbers):
             # The header is the same but for the length, and parsing it would take longer than all the rest.
-            header, _, values = sample["units.npy"].partition(b"\n")
-            if not header.startswith(b"\x93NUMPY") or b"'<u2'" not in header or len(values) % 2:
-                raise self._damaged(sample["__url__"], f"is damaged at {sample['__key__']}")
-            yield UnitSequence(json.loads(sample["json"])["id"], np.frombuffer(values, "<u2").astype(np.int64))
+            values = np.frombuffer(sample["units.npy"], "<u2", offset=sample["units.npy"].index(b"\n") + 1)
+            yield UnitSequence(json.loads(sample["json"])["id"], values.astype(np.int64))
+
+    @cached_property
+    def _verified(self) -> set[int]:
+        return set()

@@ -1,17 +1,18 @@
 """Reading a folder of WebDataset shards through its index. Corpora and label sets are both stored this way."""
 
 import hashlib
+import io
 import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 import numpy as np
 import safetensors.numpy
 
-from hubert_lightning.corpus.storage import file_size, read_bytes
+from hubert_lightning.corpus.storage import Stretch, file_size, read_bytes
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import require_format
 
@@ -21,6 +22,8 @@ METADATA_FILE = "utterances.jsonl"
 TAR_BLOCK, TAR_NAME, TAR_SIZE = 512, slice(0, 100), slice(124, 135)
 CHECKS_AT_ONCE = 16  # each waits on the network or the file server
 READ_BYTES = 1 << 22  # the most that one read fetches, unless a single utterance is larger
+LONG_BYTES = 1 << 20  # an utterance over this, or about a minute, can be read in part
+PART_BYTES = 1 << 16
 
 
 def shard_name(shard: int) -> str:
@@ -32,19 +35,22 @@ def sample_key(shard: int, position: int) -> str:
     return f"{shard:06d}-{position:06d}"
 
 
-def _members(data: bytes, shard: str) -> Iterator[dict[str, Any]]:
-    """The files in a stretch of a shard, of which the caller checks the names.
+def _members(file: IO[bytes], size: int) -> Iterator[tuple[str, int, int]]:
+    """The name, first byte and size of each file in a stretch of a shard. The caller checks the names.
 
     `tarfile` would take a third of a loader's time, to copy them in small steps and parse fields that are never set.
     """
     place = 0
-    while data[place : place + 1] not in (b"", b"\0"):  # zeros end a tar file
-        header, place = data[place : place + TAR_BLOCK], place + TAR_BLOCK
-        name, size = header[TAR_NAME].rstrip(b"\0").decode(), int(header[TAR_SIZE], 8)
-        if not 0 <= size <= len(data) - place:
+    while place < size:
+        file.seek(place)
+        header, place = file.read(TAR_BLOCK), place + TAR_BLOCK
+        if header[:1] == b"\0":  # zeros end a tar file
+            return
+        length = int(header[TAR_SIZE], 8)
+        if not 0 <= length <= size - place:
             raise EOFError
-        yield {"fname": name, "data": data[place : place + size], "__url__": shard}
-        place += size + -size % TAR_BLOCK
+        yield header[TAR_NAME].rstrip(b"\0").decode(), place, length
+        place += length + -length % TAR_BLOCK
 
 
 class ShardSet:
@@ -52,6 +58,7 @@ class ShardSet:
 
     kind: ClassVar[str]
     made_by: ClassVar[str]
+    stage: ClassVar[str]
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
@@ -100,15 +107,22 @@ class ShardSet:
     def utterances_of(self, shard: int) -> range:
         return range(self.shard_starts[shard], self.shard_starts[shard + 1])
 
-    def samples(self, numbers: range | np.ndarray) -> Iterator[dict[str, Any]]:
-        """The given utterances as WebDataset samples of undecoded fields. Neighbours are fetched in one read."""
+    def samples(
+        self, numbers: range | np.ndarray, as_files: bool = False, in_part: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """The given utterances as WebDataset samples of undecoded fields. Neighbours are fetched in one read.
+
+        With `as_files` a field is an open file. With `in_part` too, a long one fetches only what is read from it.
+        """
         numbers = np.asarray(numbers, dtype=np.int64)
-        shards = np.searchsorted(self.shard_starts, numbers, side="right") - 1
-        blocks = self.index["offset"][numbers] // READ_BYTES
-        breaks = (np.diff(numbers) != 1) | (np.diff(shards) != 0) | (np.diff(blocks) != 0)
-        for run in np.split(np.arange(len(numbers)), np.flatnonzero(breaks) + 1):
+        shards, offsets = np.searchsorted(self.shard_starts, numbers, side="right") - 1, self.index["offset"]
+        # The last of a shard has no next offset, and is taken to be long.
+        sizes = offsets.take(numbers + 1, mode="clip") - offsets[numbers]
+        alone = in_part & ((sizes > LONG_BYTES) | (sizes <= 0))
+        breaks = (np.diff(numbers) != 1) | (np.diff(shards) != 0) | (np.diff(offsets[numbers] // READ_BYTES) != 0)
+        for run in np.split(np.arange(len(numbers)), np.flatnonzero(breaks | alone[1:] | alone[:-1]) + 1):
             if len(run):
-                yield from self._read_run(int(shards[run[0]]), int(numbers[run[0]]), len(run))
+                yield from self._read_run(int(shards[run[0]]), int(numbers[run[0]]), len(run), as_files, in_part)
 
     def check(self, reread: bool = False) -> None:
         """Refuse missing, cut and swapped shards. With `reread`, also compare every byte with its checksum."""
@@ -140,14 +154,22 @@ class ShardSet:
             digest.update(block)
         return digest.hexdigest()
 
-    def _read_run(self, shard: int, first: int, count: int) -> list[dict[str, Any]]:
+    def _read_run(self, shard: int, first: int, count: int, as_files: bool, in_part: bool) -> list[dict[str, Any]]:
         from webdataset.tariterators import group_by_keys  # imports torch
 
         name, offsets, after = shard_name(shard), self.index["offset"], first + count
         end = offsets[after] if after < self.shard_starts[shard + 1] else self.shards[shard]["bytes"]
+        start, size, members = int(offsets[first]), int(end - offsets[first]), []
         try:
-            data = read_bytes(self.location, name, (int(offsets[first]), int(end)))
-            samples = list(group_by_keys(_members(data, name)))
+            if in_part and count == 1 and size > LONG_BYTES:
+                for member, place, length in _members(self._part(name, start, size), size):
+                    members.append({"fname": member, "data": self._part(name, start + place, length), "__url__": name})
+            else:
+                data = read_bytes(self.location, name, (start, start + size))
+                for member, place, length in _members(io.BytesIO(data), len(data)):
+                    field = data[place : place + length]
+                    members.append({"fname": member, "data": io.BytesIO(field) if as_files else field, "__url__": name})
+            samples = list(group_by_keys(members))
         except (FileNotFoundError, EOFError, ValueError) as error:
             raise self._damaged(name, f"cannot be read ({type(error).__name__})") from None
         position = first - int(self.shard_starts[shard])
@@ -155,6 +177,11 @@ class ShardSet:
             raise self._damaged(name, "does not hold the utterances that the index lists")
         return samples
 
+    def _part(self, name: str, first: int, size: int) -> IO[bytes]:
+        return io.BufferedReader(Stretch(self.location, name, first, size), PART_BYTES)
+
     def _damaged(self, name: str, fault: str) -> UserError:
-        remedy = f"Restore it, or run `{self.made_by}` into a new folder."
+        remedy = (
+            f"Restore it, or run `{self.made_by}` into a new folder. If a run made it, `--redo {self.stage}` does that."
+        )
         return UserError(f"{self.location.rstrip('/')}/{name} {fault}. {remedy}")

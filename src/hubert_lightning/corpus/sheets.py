@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from typing import IO
 
 import numpy as np
 
@@ -28,18 +29,17 @@ def encode_sheets(frames: np.ndarray) -> dict[str, bytes]:
     return sheets
 
 
-def decode_sheets(sample: Mapping[str, bytes], num_frames: int) -> np.ndarray:
-    """(frames, 96, 96) uint8. Damage raises KeyError, OSError or ValueError."""
+def decode_sheets(sample: Mapping[str, IO[bytes]], num_frames: int, wanted: range) -> np.ndarray:
+    """(wanted, 96, 96) uint8, from those sheets that hold them. Damage raises KeyError, OSError or ValueError."""
     from PIL import Image
 
-    frames = np.empty((num_frames, MOUTH_SIZE, MOUTH_SIZE), np.uint8)
-    for number, first in enumerate(range(0, num_frames, SHEET_FRAMES)):
-        rows = frames[first : first + SHEET_FRAMES].reshape(-1, MOUTH_SIZE)
+    numbers, sheets = range(wanted.start // SHEET_FRAMES, -(-wanted.stop // SHEET_FRAMES)), []
+    for number in numbers:
         try:
-            sheet = Image.open(io.BytesIO(sample[sheet_name(number)]), formats=["JPEG"])
+            sheet = Image.open(sample[sheet_name(number)], formats=["JPEG"])
         except Image.DecompressionBombError as error:
             raise ValueError(error) from None
-        if (sheet.height, sheet.width) != rows.shape:
+        if sheet.size != (MOUTH_SIZE, MOUTH_SIZE * min(SHEET_FRAMES, num_frames - number * SHEET_FRAMES)):
             raise ValueError(f"{sheet_name(number)} does not have the audio's length")
-        rows[:] = np.asarray(sheet)
-    return frames
+        sheets.append(np.asarray(sheet).reshape(-1, MOUTH_SIZE, MOUTH_SIZE))
+    return np.concatenate(sheets)[wanted.start % SHEET_FRAMES :][: len(wanted)]

@@ -1,5 +1,6 @@
 """Reading bytes from a local folder or, through fsspec, from a URL."""
 
+import io
 import logging
 import re
 import time
@@ -39,6 +40,32 @@ def read_bytes(folder: str, name: str, span: tuple[int, int] | None = None) -> b
         return data
 
     return _with_retries(folder, name, fetch)
+
+
+class Stretch(io.RawIOBase):
+    """Part of a file as a file of its own, of which only what is read gets fetched."""
+
+    def __init__(self, folder: str, name: str, first: int, size: int) -> None:
+        self.folder, self.file, self.first, self.size, self.place = folder, name, first, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.place = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self.place, io.SEEK_END: self.size}[whence]
+        return self.place
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self.size, self.place + len(buffer))
+        if end <= self.place:
+            return 0
+        data = read_bytes(self.folder, self.file, (self.first + self.place, self.first + end))
+        buffer[: len(data)] = data
+        self.place += len(data)
+        return len(data)
 
 
 def file_size(folder: str, name: str) -> int:

@@ -20,11 +20,16 @@ class LabelledCorpus:
 
     def units(self, numbers: np.ndarray, rate: int) -> list[np.ndarray]:
         """(label sets, frames) for each utterance. At any rate, a frame takes the unit that its start lies in."""
-        lengths, sets = count_frames(self.corpus.num_samples[numbers], rate).tolist(), []
+        distinct, sets = np.array(list(dict.fromkeys(numbers.tolist()))), []  # a long one may come several times
+        lengths = count_frames(self.corpus.num_samples[distinct], rate).tolist()
         for labels in self.labels:
-            places = np.arange(max(lengths)) * labels.frame_rate // rate
-            sets.append([found.units[places[:n]] for n, found in zip(lengths, labels.read(numbers), strict=True)])
-        return [np.array(rows) for rows in zip(*sets, strict=True)]
+            found = zip(lengths, labels.read(distinct), strict=True)
+            if labels.frame_rate == rate:
+                sets.append([each.units[:length] for length, each in found])
+            else:
+                sets.append([each.units[np.arange(length) * labels.frame_rate // rate] for length, each in found])
+        by_number = dict(zip(distinct.tolist(), map(np.array, zip(*sets, strict=True)), strict=True))
+        return [by_number[number] for number in numbers.tolist()]
 
 
 def join_labels(corpora: Sequence[Corpus], locations: Sequence[str], setting: str) -> list[LabelledCorpus]:

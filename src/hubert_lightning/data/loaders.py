@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from hubert_lightning.allocator import keep_freed_memory
 from hubert_lightning.errors import UserError
 from hubert_lightning.transfer import ALIGNMENT, Parcel, staging_buffer
 
+# Forked workers share a large corpus's index. A fork server would also die of Slurm's SIGTERM, and they with it.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 HEADROOM = 1.25  # a new buffer is this much larger than its first batch, so that later ones fit too
 
 
@@ -27,6 +30,7 @@ class PackLoader:
             batch_size=None,
             sampler=passes,
             num_workers=workers,
+            multiprocessing_context=START_METHOD if workers else None,
             collate_fn=_unchanged,
             worker_init_fn=_set_up_worker,
             generator=torch.Generator(),  # leaves the global generator alone

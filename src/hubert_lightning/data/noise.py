@@ -13,6 +13,7 @@ from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.models.clip import Clip
 
 POOL_SECONDS = 20  # of sound to draw from, fetched in one read for each pack that needs any
+LONGEST_SOUND_SECONDS = 60  # of a longer recording, a random stretch is decoded
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,12 @@ class Noise:
         ring = (rng.integers(len(corpus)) + np.arange(min(len(corpus), 64 + self.sounds))) % len(corpus)
         count = np.searchsorted(corpus.num_samples[ring].cumsum(), POOL_SECONDS * SAMPLE_RATE)
         ring = ring[: max(int(count), self.sounds + 1)]
-        return {int(n): torch.from_numpy(each.audio) for n, each in zip(ring, corpus.read(ring), strict=True)}
+        spans, longest = [], LONGEST_SOUND_SECONDS * SAMPLE_RATE
+        for num_samples in corpus.num_samples[ring].tolist():
+            first = int(rng.integers(num_samples - longest)) if num_samples > longest else 0
+            spans.append((first, first + longest))
+        read = corpus.read(ring, spans=spans)
+        return {int(number): torch.from_numpy(each.audio) for number, each in zip(ring, read, strict=True)}
 
     def _mix(self, audio: Tensor, sounds: list[Tensor], ratio_db: float, rng: np.random.Generator) -> Tensor:
         noise = torch.zeros_like(audio)

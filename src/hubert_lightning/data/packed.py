@@ -21,7 +21,7 @@ from hubert_lightning.data.batch import Batch, Examples, Recordings
 from hubert_lightning.data.dealing import TrainingPasses, evaluation_passes, packs_per_rank
 from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.noise import Noise
-from hubert_lightning.data.schedule import Mixture, Schedule, Stream, packs_in_order
+from hubert_lightning.data.schedule import Mixture, Schedule, Stream, packs_in_order, turns
 from hubert_lightning.data.streams import crop_and_flip, drop_a_stream
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.frames import VIDEO_RATE, count_frames
@@ -113,6 +113,10 @@ class PackedData(LightningDataModule, ABC):
         self.intake = Intake()
         self._schedule: Schedule | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For workers that are spawned, not forked. They need neither the Trainer nor, through it, the model."""
+        return self.__dict__ | {"trainer": None}
+
     def serve(self, intake: Intake) -> None:
         """The task calls this once it knows its model, so that no setting has to repeat what the model reads."""
         self.intake, self._schedule = intake, None
@@ -132,6 +136,10 @@ class PackedData(LightningDataModule, ABC):
     def pack_limit(self) -> float:
         """The frames that a pack is cropped to."""
         return math.inf
+
+    @property
+    def workers_for_gpu(self) -> int:
+        return min(max(2, self.spare_cores), MAX_VIDEO_WORKERS if self.intake.sees else MAX_WORKERS)
 
     @abstractmethod
     def trainable(self, corpus: Corpus) -> np.ndarray:
@@ -200,8 +208,10 @@ class PackedData(LightningDataModule, ABC):
             groups = mix(corpora, self.sampling, [self.trainable(corpus) for corpus in corpora])
             streams = []
             for number, group in enumerate(groups):
-                frames = self.frames(corpora[group.corpus], group.numbers)
-                streams.append(Stream(group.numbers, frames, self.pack_frames, (self.seed, ORDER, number)))
+                lengths = count_frames(corpora[group.corpus].num_samples[group.numbers], self.intake.frame_rate)
+                numbers = np.repeat(group.numbers, turns(lengths, self.max_frames))
+                frames = self.frames(corpora[group.corpus], numbers)
+                streams.append(Stream(numbers, frames, self.pack_frames, (self.seed, ORDER, number)))
             mixture = Mixture([group.share for group in groups])
             self._schedule = Schedule(mixture, streams, [group.corpus for group in groups])
         return self._schedule
@@ -242,7 +252,9 @@ class PackedData(LightningDataModule, ABC):
             clips = sizes.made_up_clips(room, self.intake)
             few = np.arange(room.frames) % 100 < 10
             for mask in (few, ~few):  # the front end works on the visible frames, and the heads on the masked ones
-                yield self.join([self.stand_in(clips, mask)])
+                batch = self.join([self.stand_in(clips, mask)])
+                batch.pack.drops_layers = False
+                yield batch
 
     def evaluation_share(self, split: str, world_size: int) -> int:
         """The most packs of a split that one rank gets."""
@@ -292,7 +304,10 @@ class PackedData(LightningDataModule, ABC):
             packs = [self.schedule.pack(number) for number in range(sizes.SAMPLED_PACKS)]
         else:
             packs = [(corpus, np.array(utterances)) for corpus, utterances in self._evaluation_packs(split)]
-        return [self.frames(self.corpora[split][corpus], numbers) for corpus, numbers in packs]
+        corpora = self.corpora[split]
+        if math.isinf(self.pack_limit):  # nothing is cropped, so an utterance may be longer than a pack
+            return [count_frames(corpora[n].num_samples[numbers], self.intake.frame_rate) for n, numbers in packs]
+        return [self.frames(corpora[number], numbers) for number, numbers in packs]
 
     def _evaluation_packs(self, split: str) -> list[tuple[int, range]]:
         return [
@@ -337,7 +352,7 @@ class PackedData(LightningDataModule, ABC):
         assert self.trainer is not None
         device, workers = self.trainer.strategy.root_device, self.workers
         if workers is None and switch.is_gpu(device):
-            workers = min(max(2, self.spare_cores), MAX_VIDEO_WORKERS if self.intake.sees else MAX_WORKERS)
+            workers = self.workers_for_gpu
         elif workers is None:  # the step keeps every core busy, so only a wait for the network can overlap
             workers = 2 if any(is_url(shards.location) for shards in self.shard_sets) else 0
         return PackLoader(read, passes, workers, device if on_device else torch.device("cpu"))

@@ -75,6 +75,15 @@ class Schedule:
         return self.corpora[stream], self.streams[stream].pack(position)
 
 
+def turns(frames: np.ndarray, crop: int) -> np.ndarray:
+    """How often each utterance comes in a pass, so that every second is as likely as any other.
+
+    One that is cropped comes once for each crop's worth of its length. The fractions carry over to the next such.
+    """
+    crops_so_far = (np.maximum(frames, crop).cumsum() + crop // 2) // crop
+    return np.diff(crops_so_far, prepend=0)
+
+
 def fit_to_budget(frames: np.ndarray, budget: int) -> np.ndarray:
     """Shorten the longest utterances, as little as brings the total within the budget."""
     ordered = np.sort(frames)

@@ -66,6 +66,11 @@ class FrameData(PackedData):
         return round(self.pool_seconds * FRAME_RATE)
 
     @property
+    def workers_for_gpu(self) -> int:
+        most = super().workers_for_gpu
+        return max(count for count in range(1, most + 1) if LANES_PER_PACK % count == 0)
+
+    @property
     def epoch_steps(self) -> int:
         frames = sum(int(count_frames(corpus.num_samples, SHORT_RATE).sum()) for corpus in self._required("train"))
         return self._epoch_steps or max(1, round(frames / (self.examples * self.packs_per_update)))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.shards import ShardSet
@@ -19,6 +20,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_samples
 from hubert_lightning.models.clip import Clip, Intake
 from hubert_lightning.models.pack import Levels
+from hubert_lightning.models.windows import WHOLE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -125,11 +127,10 @@ class UnitData(PackedData):
             stretches.append(None if length == units.shape[1] else (first, length))
             targets.append(units[:, first : first + length])
             masks.append(span_mask(length, self.mask_probability, self.mask_span, rng))
-        crops, whole, ids = self._crops(source.corpus, numbers, stretches)
+        crops, uncropped, ids = self._crops(source.corpus, numbers, stretches)
         clips, mask, audio_mask = self.augment(crops, split, corpus, numbers, rng), np.concatenate(masks), None
-        levels = None
-        if whole:  # the level to standardise by is the whole utterance's, unless noise has changed it
-            levels = [(a if b.audio is c.audio else c).audio for a, b, c in zip(whole, crops, clips, strict=True)]
+        # The level to standardise by is the whole utterance's, unless noise has changed it.
+        levels = [a if b.audio is c.audio else c.audio for a, b, c in zip(uncropped, crops, clips, strict=True)]
         if self.masking == "inputs":
             clips, video_mask = self._mask_videos(clips, lengths, rng)
             audio_mask = mask & self.intake.hears
@@ -150,21 +151,27 @@ class UnitData(PackedData):
 
     def _crops(
         self, corpus: Corpus, numbers: np.ndarray, stretches: list[tuple[int, int] | None]
-    ) -> tuple[list[Clip], list[Clip] | None, list[str]]:
-        """Each utterance's stretch of frames, the whole utterances if those had to be decoded, and the ids."""
-        rate = self.intake.frame_rate
-        if self.intake.sees or Levels in self.intake.tables:
-            whole, metadata = self.clips(corpus, numbers)
-            crops = [clip.frames(*part, rate) if part else clip for clip, part in zip(whole, stretches, strict=True)]
-            return crops, whole, [each["id"] for each in metadata]
-        spans = []
-        for part, num_samples in zip(stretches, corpus.num_samples[numbers].tolist(), strict=True):
-            first = part[0] * SAMPLE_RATE // rate if part else 0
-            spans.append((first, first + count_samples(part[1], rate) if part else num_samples))
+    ) -> tuple[list[Clip], list[Tensor], list[str]]:
+        """Each utterance's stretch of frames, all of its audio that was decoded, and its id.
+
+        Only the stretch is decoded, unless the model needs the utterance's level. A long recording has no one level:
+        in inference too its windows are standardised alone.
+        """
+        rate, standardizes, spans, cuts = self.intake.frame_rate, Levels in self.intake.tables, [], []
+        for stretch, num_samples in zip(stretches, corpus.num_samples[numbers].tolist(), strict=True):
+            if stretch is None or (standardizes and num_samples <= WHOLE_SECONDS * SAMPLE_RATE):
+                spans.append((0, num_samples))
+                cuts.append(stretch)
+            else:
+                first = stretch[0] * SAMPLE_RATE // rate
+                spans.append((first, first + count_samples(stretch[1], rate)))
+                cuts.append(None)
         # As int16 they are half the bytes to copy, here and on the way to the device.
-        noisy = any(noise.probability or noise.in_evaluation for noise in self.noises.values())
-        read = list(corpus.read(numbers, spans=spans, dtype="float32" if noisy else "int16"))
-        return [Clip.of(each.audio, None) for each in read], None, [each.metadata["id"] for each in read]
+        as_floats = standardizes or any(noise.probability or noise.in_evaluation for noise in self.noises.values())
+        read = list(corpus.read(numbers, self.intake.sees, spans, "float32" if as_floats else "int16"))
+        decoded = [Clip.of(each.audio, each.video) for each in read]
+        crops = [clip.frames(*cut, rate) if cut else clip for clip, cut in zip(decoded, cuts, strict=True)]
+        return crops, [clip.audio for clip in decoded], [each.metadata["id"] for each in read]
 
     def _mask_videos(
         self, clips: list[Clip], lengths: list[int], rng: np.random.Generator

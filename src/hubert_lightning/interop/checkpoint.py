@@ -1,6 +1,8 @@
 """Our checkpoints: Lightning's format, with plain types only and a section that describes the model."""
 
 import pickle
+import zipfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +35,29 @@ def find_checkpoint(path: Path) -> Path | None:
     return path / MODEL_FILE if (path / MODEL_FILE).is_file() else None
 
 
+def is_intact(path: Path) -> bool:
+    """Whether every tensor matches the checksum that torch wrote for it, but does not read."""
+    status = path.stat()
+    return _is_intact(path.resolve(), status.st_ino, status.st_ctime_ns)
+
+
+@cache
+def _is_intact(path: Path, *_version: int) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return False
+
+
+def _require_intact(path: Path) -> None:
+    if not is_intact(path):
+        raise UserError(f"{path} is not a checkpoint, or is damaged. Restore it, or use an earlier checkpoint.")
+
+
 def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
-    """Mapped, only the tensors that are used get read."""
+    """Mapped, only the tensors that are used stay in memory."""
+    _require_intact(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError:
@@ -48,6 +71,7 @@ def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
 class OurModel(Source):
     def __init__(self, path: Path, checkpoint: dict[str, Any]) -> None:
         require_format(path, checkpoint[SECTION], "model", FORMAT_VERSION)
+        _require_intact(path)
         self.place, self.description, self.weights = path, checkpoint[SECTION], checkpoint["state_dict"]
 
     @property

@@ -39,8 +39,13 @@ def passes(name: str, device: torch.device, check: Callable[[], object]) -> bool
     if (name, device) not in faults:
         # A new thread starts outside the caller's autocast, no_grad and recomputing.
         with _one_at_a_time, ThreadPoolExecutor(1) as thread:
-            thread.submit(attempt, name, device, check).result()
+            thread.submit(_attempt_on, name, device, check).result()
     return faults[name, device] is None
+
+
+def _attempt_on(name: str, device: torch.device, check: Callable[[], object]) -> None:
+    with torch.accelerator.device_index(device.index):  # a new thread starts on the first GPU
+        attempt(name, device, check)
 
 
 def noise(shape: Sequence[int], like: Tensor, seed: int = 0) -> Tensor:

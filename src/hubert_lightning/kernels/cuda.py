@@ -139,8 +139,9 @@ def fuses_norm_and_gelu(device: torch.device, width: int) -> bool:
 
 
 def _fused_norm_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    x = torch.ops.aten._unsafe_view(x, x.shape)  # or it would compile again for each kind of tensor that x is a view of
     torch._dynamo.mark_static(x, 1)  # a row is then reduced in registers
-    with no_autocast(x.device):
+    with no_autocast(x.device), torch._dynamo.config.patch(recompile_limit=64):  # labelling compiles for each GPU
         return _compiled_norm_gelu()(x, weight, bias)
 
 

@@ -5,6 +5,7 @@ A graph for each layer, rather than one for all, lets DDP reduce a layer's gradi
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -29,13 +30,24 @@ class Recorder:
 
     def record(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         """A function that repeats the work, and the tensors into which it then writes."""
-        graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture would leave its own stream current
-            torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"),  # NCCL's watchdog calls CUDA too
-        ):
-            result = work()
-        return graph.replay, result
+        try:
+            return _capture(work, self.pool)
+        except Exception:
+            # A failure leaves torch 2.11's allocator and generator recording, until a capture ends well.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.pool)
+            _capture(lambda: torch.zeros(1, device="cuda"), torch.cuda.graph_pool_handle())
+            raise
+
+
+def _capture(work: Callable[[], Result], pool: Any) -> tuple[Callable[[], None], Result]:
+    graph = torch.cuda.CUDAGraph()
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture would leave its own stream current
+        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),  # NCCL's watchdog goes on calling CUDA
+    ):
+        result = work()
+    return graph.replay, result
 
 
 class _FrameBuffers(Frames):

@@ -155,5 +155,6 @@ class Encoder(nn.Module):
         if not config.norm_first:
             x = residual_norm(x, self.norm)
         x = dropout_by_pack(x, config.dropout, self.training, pack.shares(pack.frames))
-        kept = pack.draw_by_pack(config.layers) >= config.layer_drop if self.training else None
+        layer_drop = config.layer_drop if pack.drops_layers else 0
+        kept = pack.draw_by_pack(config.layers) >= layer_drop if self.training else None
         return self.runner.outputs(list(self.layers), x, pack.frames, wanted, kept)

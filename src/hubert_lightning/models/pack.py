@@ -107,6 +107,8 @@ class Pack(Tensors):
     tables: dict[type[Table], Any] = field(default_factory=dict)
     generators: list[torch.Generator | None] = field(default_factory=list)
     """What each of those packs draws its warps and layer drop from. None, or no entry, is torch's own generator."""
+    drops_layers: bool = True
+    """False in a trial of memory, which must run every layer."""
 
     @classmethod
     def of(

@@ -11,12 +11,14 @@ import torch
 from lightning.fabric import Fabric
 
 from hubert_lightning import slurm as scheduler
+from hubert_lightning.devices import require_usable_gpus
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import write_text
 from hubert_lightning.kernels.checks import faults
 from hubert_lightning.pipeline.device_checks import MODELS, check_features, check_kernels, check_step, measure_rate
 from hubert_lightning.pipeline.jobs import script
 from hubert_lightning.pipeline.site import read_site
+from hubert_lightning.training.ballot import Ballot
 from hubert_lightning.training.launch import require_one_task_per_device
 from hubert_lightning.units.kmeans import KMeans, searches_on
 
@@ -34,6 +36,7 @@ def doctor(
     """
     if slurm:
         return _as_job(slurm, (overrides or {}).get("site", {}))
+    require_usable_gpus(range(torch.cuda.device_count()))
     on_gpu = torch.cuda.is_available()
     devices = devices or torch.cuda.device_count() or 2
     require_one_task_per_device(devices, nodes)
@@ -64,6 +67,9 @@ def _all_reduce(fabric: Fabric) -> str:
     total = fabric.all_reduce(torch.full((1 << 20,), fabric.global_rank + 1.0), reduce_op="sum")
     if not torch.all(torch.as_tensor(total) == sum(range(fabric.world_size + 1))):
         raise RuntimeError("the sum is wrong")
+    ballot = Ballot(fabric.world_size, late=True)  # as GPUs vote on when to save
+    if [ballot.count([True]) for _ in range(2)][-1] != [fabric.world_size]:
+        raise RuntimeError("the ranks' votes are miscounted")
     return f"{fabric.world_size} ranks on {fabric.device.type}"
 
 

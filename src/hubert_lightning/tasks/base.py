@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, distributed
 from hubert_lightning.changes import require_same_settings
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.errors import UserError
+from hubert_lightning.files import RUN_FILE
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.checkpoint import FORMAT_VERSION, SECTION
 from hubert_lightning.kernels import switch
@@ -18,6 +20,7 @@ from hubert_lightning.kernels.frames import Room
 from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.clip import Intake
 from hubert_lightning.models.flops import training_flops
+from hubert_lightning.tasks.idle import require_as_stored, require_built_as_asked
 from hubert_lightning.tasks.totals import Sums, Totals
 from hubert_lightning.training.tracking import Tracker
 
@@ -76,14 +79,24 @@ class Task(LightningModule, ABC):
         return next((logger for logger in self.loggers if isinstance(logger, Tracker)), None)
 
     @property
+    def afresh(self) -> str:
+        """How to train again under other settings, which this folder would refuse."""
+        folder = Path(self.trainer.default_root_dir)
+        in_a_run = (folder.parent / RUN_FILE).exists()
+        return f"and add --redo {folder.name}" if in_a_run else "in a new trainer.default_root_dir"
+
+    @property
     def at_end_of_epoch(self) -> bool:
         return self.epoch_steps is not None and self.global_step % self.epoch_steps == 0
 
     def plan_epochs(self, trainer: Any, data: Any) -> None:
-        """Called before fitting, to set `epoch_steps`."""
+        """Called before fitting, to set `epoch_steps` or whatever else follows from the run's length."""
 
     def end_epoch(self, metrics: dict[str, float]) -> None:
         """Called once with each epoch's validation metrics, on every rank, before that step's checkpoint."""
+
+    def require_progress(self, metrics: dict[str, float]) -> None:
+        """Raises if training has failed, given validation's metrics or, in a run with none, training's."""
 
     def work(self, batch: Any) -> tuple[float, float]:
         """A training pass's seconds of audio and floating-point operations."""
@@ -113,6 +126,7 @@ class Task(LightningModule, ABC):
         if fresh and self.network is None:
             torch.manual_seed(self.data.seed)
             self.build()
+            require_built_as_asked(self.hparams, self.network.encoder.config)  # type: ignore[attr-defined]
             self.serve_data()
 
     def on_train_start(self) -> None:
@@ -139,7 +153,7 @@ class Task(LightningModule, ABC):
         gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
         gradients = [gradient for gradient in gradients if gradient is not None]
         norm = torch.nn.utils.get_total_norm(gradients) / divisor
-        if limit := gradient_clip_val or self.clip_norm:
+        if limit := self.clip_norm if gradient_clip_val is None else gradient_clip_val:
             divisor = divisor * (norm / limit).clamp_min(1)
         skipped = ~(norm.isfinite() & totals["loss"].isfinite())
         optimizer.grad_scale, optimizer.found_inf = divisor.float(), skipped.float()
@@ -157,7 +171,7 @@ class Task(LightningModule, ABC):
         if in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UserError(
                 f"The loss or gradient was not finite in the last {in_a_row} updates, up to step {self.global_step}. "
-                "Train again with a lower model.learning_rate, or with trainer.precision=32-true."
+                f"Train again with a lower model.learning_rate, or with trainer.precision=32-true, {self.afresh}."
             )
         sums = self._since_report.take(to_host=True)
         metrics = self.metrics(sums) | {
@@ -165,6 +179,8 @@ class Task(LightningModule, ABC):
             "learning_rate": self.learning_rate_at(self.global_step - 1),
             "skipped_updates": skipped,
         }
+        if not self.trainer.enable_validation:
+            self.require_progress(metrics)
         return {f"train/{name}": value for name, value in metrics.items()}
 
     def on_validation_start(self) -> None:
@@ -201,6 +217,8 @@ class Task(LightningModule, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resume(checkpoint)
+        if self._trainer is not None and not getattr(self.trainer, "continues_folder", False):
+            require_as_stored(self.hparams, type(self)().hparams, checkpoint[SECTION])  # type: ignore[call-arg]
         self.rebuild(checkpoint[SECTION])
         if self._trainer is not None:
             self.serve_data()
@@ -211,7 +229,10 @@ class Task(LightningModule, ABC):
         if "optimizer_states" not in checkpoint:
             raise UserError("That checkpoint has no optimiser state. To start from its weights, use model.init_from.")
         if getattr(self.trainer, "continues_folder", False):
-            require_same_settings(self.trainer.default_root_dir, checkpoint[SECTION]["settings"], self._settings())
+            stored, wanted = checkpoint[SECTION]["settings"], self._settings()
+            if wanted["model"]["encoder"] == checkpoint[SECTION]["encoder"]:  # as config.yaml has it
+                wanted["model"]["encoder"] = stored["model"]["encoder"]
+            require_same_settings(self.trainer.default_root_dir, stored, wanted)
         self._skips = torch.tensor(checkpoint[SECTION]["skips"])
 
     def _settings(self) -> dict[str, Any]:
@@ -220,12 +241,13 @@ class Task(LightningModule, ABC):
         return {"model": model, "data": self.data.settings, "trainer": trainer}
 
     def _log_evaluation(self, split: str) -> None:
-        metrics = self.metrics(self._evaluation.over_ranks(self.trainer.world_size).take(to_host=True))
-        metrics = {f"{split}/{name}": value for name, value in metrics.items()}
+        scores = self.metrics(self._evaluation.over_ranks(self.trainer.world_size).take(to_host=True))
+        metrics = {f"{split}/{name}": value for name, value in scores.items()}
         fitting = self.trainer.state.fn == "fit"  # Lightning would then file the metrics one step early
         self.log_dict(metrics, logger=False if fitting else None, sync_dist=True)
         if fitting and not self.trainer.sanity_checking:
             for logger in self.loggers:
                 logger.log_metrics(metrics, self.global_step)
+            self.require_progress(scores)
             if self.at_end_of_epoch:
                 self.end_epoch(metrics)

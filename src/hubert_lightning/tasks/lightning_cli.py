@@ -5,10 +5,12 @@ import copy
 import json
 import logging
 import warnings
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
+from lightning import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from hubert_lightning.data.packed import PackedData
@@ -21,9 +23,11 @@ from hubert_lightning.interop.checkpoint import SECTION, find_checkpoint, read_c
 from hubert_lightning.settings import find_settings, one_line_errors, read_settings
 from hubert_lightning.tasks.autoencoding import Autoencoding
 from hubert_lightning.tasks.base import Task
+from hubert_lightning.tasks.idle import idle_settings, refuse_idle
 from hubert_lightning.tasks.masked_prediction import MaskedPrediction
 from hubert_lightning.tasks.recognition import Recognition
 from hubert_lightning.training.predictions import PredictionWriter
+from hubert_lightning.training.tracking import read_metrics
 from hubert_lightning.training.trainer import DEFAULT_FOLDER, Trainer
 
 TASKS: dict[str, tuple[type[Task], type[PackedData]]] = {
@@ -54,6 +58,8 @@ def run_lightning(command: str, arguments: list[str]) -> None:
     scout.add_argument("--ckpt_path")
     scout.add_argument("-c", "--config", action="append", default=[])
     found, _ = scout.parse_known_args(arguments)
+    as_json, arguments = "--json" in arguments, [word for word in arguments if word != "--json"]
+    flags = [word[2:].partition("=")[0].rstrip("+") for word in arguments if word.startswith("--")]
     configs = {name: _read_config(name) for name in found.config}
     chosen = {name: config[name] for config in configs.values() for name in ("task", "ckpt_path") if config.get(name)}
     chosen |= {name: value for name, value in vars(found).items() if value}
@@ -77,7 +83,7 @@ def run_lightning(command: str, arguments: list[str]) -> None:
         raise UserError(f"Name the model to {command} with --ckpt_path: a checkpoint, or the folder of a run or a fit.")
     task = chosen.get("task", MaskedPrediction.name)
     with one_line_errors():
-        _Cli(task, [command, *arguments])
+        _Cli(task, [command, *arguments], flags, as_json)
 
 
 def _read_config(given: str) -> dict[str, Any]:
@@ -121,17 +127,37 @@ class _SaveConfig(SaveConfigCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero:
-            write_text(trainer.folder / self.config_filename, self.parser.dump(self.config))
+            ran = self.config.clone()
+            ran.trainer.precision = trainer.precision
+            ran.model.encoder = Namespace(**asdict(pl_module.network.encoder.config))  # `init_from` may have decided it
+            write_text(trainer.folder / self.config_filename, self.parser.dump(ran))
+
+
+class _RefuseIdleFlags(Callback):
+    """Once the network is known. A file may hold settings for other models too, but a flag is meant for this one."""
+
+    def __init__(self, flags: list[str], command: str, settings: dict[str, Any]) -> None:
+        self.flags, self.command, self.settings = flags, command, settings
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.continues_folder:
+            refuse_idle(self.flags, idle_settings(self.command, self.settings, pl_module.network.encoder.config))
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self.on_fit_start(trainer, pl_module)
+
+    on_validation_start = on_predict_start = on_test_start
 
 
 class _Cli(LightningCLI):
-    def __init__(self, task: str, arguments: list[str]) -> None:
-        self.task = task
+    def __init__(self, task: str, arguments: list[str], flags: list[str], as_json: bool) -> None:
+        self.task, self.flags, self.as_json = task, flags, as_json
         super().__init__(
             *task_classes(task),
             args=arguments,
             trainer_class=Trainer,
-            trainer_defaults={"callbacks": [PredictionWriter()]},
+            trainer_defaults={"callbacks": [PredictionWriter(as_json)]},
             save_config_callback=_SaveConfig,
             seed_everything_default=False,
             auto_configure_optimizers=False,
@@ -144,9 +170,22 @@ class _Cli(LightningCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config[self.config.subcommand]
         if config.seed_everything is not False:
+            if "data.seed" in self.flags and config.data.seed != config.seed_everything:
+                raise UserError("--seed_everything would take the place of --data.seed. Give one of them.")
             config.data.seed = config.seed_everything
         if self.subcommand != "fit" and config.trainer.default_root_dir == DEFAULT_FOLDER and not config.trainer.logger:
             config.trainer.logger = False  # that folder's metrics belong to whatever was trained there
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        config = self.config[subcommand]
+        self.trainer.callbacks.append(_RefuseIdleFlags(self.flags, subcommand, config.as_dict()))  # type: ignore[attr-defined]
+        if self.as_json and "verbose" in config:
+            self.config_init[subcommand].verbose = False
+        super()._run_subcommand(subcommand)
+        if self.as_json and self.trainer.is_global_zero and subcommand != "predict":
+            scores = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
+            rows = read_metrics(Path(self.trainer.default_root_dir)) if subcommand == "fit" else []
+            print(json.dumps({name: value for row in rows for name, value in row.items()} | scores))
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's settings override the command line."""

@@ -21,6 +21,10 @@ from hubert_lightning.tasks.totals import Sums
 
 log = logging.getLogger(__name__)
 
+SMOKE_STEPS = 100  # a shorter run only tries the machinery, and need not learn
+PATIENCE_STEPS = 5000  # a healthy model may predict one unit at first
+COLLAPSED_BITS = 0.5
+
 
 class MaskedPrediction(Task):
     name = "pretrain"
@@ -44,7 +48,7 @@ class MaskedPrediction(Task):
             encoder: The encoder's shape.
             objective: The head and the terms of the loss.
             init_from: A model whose encoder to start from. Of `encoder`, only the dropout rates, the warp and the
-                gradient scale then apply. Heads and optimiser start afresh.
+                gradient scale may then differ from that model's. Heads and optimiser start afresh.
             optimizer: AdamW, or Muon for the encoder's matrices and AdamW for the rest.
             learning_rate: The peak rate.
             warmup_share: The share of the updates over which the rate rises.
@@ -112,6 +116,18 @@ class MaskedPrediction(Task):
                     metrics[f"{kind}_loss{suffix}"] = sums[f"{kind}_loss"][number] / sums[f"{kind}_frames"]
                     metrics[f"{kind}_accuracy{suffix}"] = sums[f"{kind}_correct"][number] / sums[f"{kind}_frames"]
         return {name: float(value) for name, value in metrics.items()}
+
+    def require_progress(self, metrics: dict[str, float]) -> None:
+        step, total = self.global_step, self.trainer.max_steps
+        if step < max(SMOKE_STEPS, min(total, max(PATIENCE_STEPS, self.warmup_share * total))):
+            return
+        accuracy, guessing = metrics["masked_accuracy"], metrics["commonest_unit_accuracy"]
+        if metrics["predicted_entropy_bits"] < COLLAPSED_BITS and accuracy < guessing + 0.01:
+            raise UserError(
+                f"Training has failed: after {step} updates the model predicts nearly always the same unit. It is "
+                f"right for {accuracy:.1%} of masked frames, and the commonest unit for {guessing:.1%}. "
+                f"Train again with a lower model.learning_rate or more trainer.max_steps, {self.afresh}."
+            )
 
     def predict_step(self, batch: Recordings, batch_idx: int) -> dict[str, str]:
         """Each utterance's likeliest units of the first label set, with nothing masked."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hubert_lightning.data.batch import Batch, Recordings
+from hubert_lightning.errors import UserError
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.models.config import EncoderConfig, Streams
 from hubert_lightning.models.encoder import Encoder
@@ -24,6 +25,7 @@ from hubert_lightning.tasks.totals import Sums
 log = logging.getLogger(__name__)
 
 EXAMPLES = 5
+USUAL_FROZEN_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Recognition(Task):
         regularisation: Regularisation = Regularisation(),
         channel_mask_probability: float = 0.5,
         channel_mask_span: int = 64,
-        freeze_steps: int = 10_000,
+        freeze_steps: int | None = None,
         optimizer: Optimizer = "adam",
         learning_rate: float = 5e-5,
         head_rate_scale: float = 1.0,
@@ -60,6 +62,7 @@ class Recognition(Task):
         clip_norm: float | None = None,
         compile: bool | None = None,
         recompute: bool = False,
+        freeze_share: float | None = None,
     ) -> None:
         """Train a new linear head, and then the transformer too. The defaults are for 10 hours of transcripts.
 
@@ -72,7 +75,7 @@ class Recognition(Task):
             regularisation: Dropout and layer drop.
             channel_mask_probability: The share of channels that would be zeroed if spans never overlapped.
             channel_mask_span: Channels in a zeroed span.
-            freeze_steps: Updates in which only the head learns.
+            freeze_steps: Updates in which only the head learns. It takes the place of freeze_share.
             optimizer: AdamW, or Muon for the encoder's matrices and AdamW for the rest.
             learning_rate: The peak rate.
             head_rate_scale: Multiplies it for the head. In a short run, a head that learns slowly lets the encoder
@@ -83,9 +86,14 @@ class Recognition(Task):
             clip_norm: The largest gradient norm.
             compile: Whether to compile the layers, and on a GPU replay them as graphs. By default, only on a GPU.
             recompute: Keep only each layer's input for the backward pass, which saves memory and takes longer.
+            freeze_share: The share of the updates in which only the head learns. By default half, up to 10,000.
         """
         super().__init__(clip_norm, compile, recompute)
-        self.optimizer_kind = optimizer
+        if not 0 <= (freeze_share or 0) <= 1 or (freeze_steps or 0) < 0:
+            raise UserError("model.freeze_share must be from 0 to 1, and model.freeze_steps at least 0.")
+        self.optimizer_kind, self.freeze_share = optimizer, freeze_share
+        self.frozen_steps = freeze_steps or 0
+        """Worked out when the run's length is known."""
         self.init_from, self.encoder_config, self.regularisation = init_from, encoder, regularisation
         self.channel_masks, self.freeze_steps = (channel_mask_probability, channel_mask_span), freeze_steps
         self.learning_rate, self.stage_shares = learning_rate, (warmup_share, hold_share)
@@ -98,6 +106,12 @@ class Recognition(Task):
     @property
     def description(self) -> dict[str, Any]:
         return {"vocabulary": asdict(self.network.vocabulary)}
+
+    def plan_epochs(self, trainer: Any, data: Any) -> None:
+        steps = None if trainer.fast_dev_run else self.freeze_steps
+        self.frozen_steps = frozen_steps(steps, self.freeze_share, trainer.max_steps)
+        if self.frozen_steps:
+            log.info("Only the head learns in the first %d of %d updates", self.frozen_steps, trainer.max_steps)
 
     def build(self) -> None:
         rates = asdict(self.regularisation)
@@ -136,14 +150,14 @@ class Recognition(Task):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups[:-1]:  # a frozen encoder must not decay
-            group["weight_decay"] = self.weight_decay * (self.global_step >= self.freeze_steps)
+            group["weight_decay"] = self.weight_decay * (self.global_step >= self.frozen_steps)
 
     def learning_rate_at(self, step: int) -> float:
         return self.learning_rate * three_stages(step, self.trainer.max_steps, *self.stage_shares)
 
     def sums(self, batch: Batch) -> Sums:
         lengths = batch.pack.frames.lengths
-        log_probabilities, losses = self._losses(batch, frozen=self.training and self.global_step < self.freeze_steps)
+        log_probabilities, losses = self._losses(batch, frozen=self.training and self.global_step < self.frozen_steps)
         if self.training:
             return {"loss": losses.sum(), "count": losses.new_full((), len(losses))}
         scored = [number for number, text in enumerate(batch.texts) if text is not None]
@@ -154,7 +168,7 @@ class Recognition(Task):
         return {"loss": losses[scored].sum()} | {name: losses.new_tensor(count) for name, count in counts.items()}
 
     def trial_loss(self, batch: Batch) -> Tensor:
-        return self._losses(batch, frozen=self.training and self.freeze_steps >= self.trainer.max_steps)[1].sum()
+        return self._losses(batch, frozen=self.training and self.frozen_steps >= self.trainer.max_steps)[1].sum()
 
     def metrics(self, sums: Sums) -> dict[str, float]:
         metrics = {"loss": sums["loss"] / sums["count"], "utterances": sums["count"]}
@@ -188,6 +202,17 @@ class Recognition(Task):
         # Training has left out what cannot be aligned. In validation it still counts towards the error rates.
         losses = functional.ctc_loss(padded, batch.targets, frames.lengths, batch.target_lengths, 0, "none", True)  # type: ignore[arg-type]
         return log_probabilities, losses
+
+
+def frozen_steps(steps: int | None, share: float | None, max_steps: int) -> int:
+    if steps is None:
+        return min(USUAL_FROZEN_STEPS, max_steps // 2) if share is None else int(share * max_steps + 1e-3)
+    if steps > max_steps:
+        raise UserError(
+            f"model.freeze_steps is {steps} and trainer.max_steps {max_steps}, so the encoder would never learn. "
+            f"Lower the first, or if that is what you want, set it to {max_steps}."
+        )
+    return steps
 
 
 def count_errors(references: list[str], hypotheses: list[str]) -> dict[str, int]:

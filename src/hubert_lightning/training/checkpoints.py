@@ -3,6 +3,7 @@
 import logging
 import signal
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,14 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO
-from torch import Tensor, distributed
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write, remove_partials
-from hubert_lightning.interop.checkpoint import MODEL_FILE, read_checkpoint
+from hubert_lightning.interop.checkpoint import MODEL_FILE, is_intact, read_checkpoint
 from hubert_lightning.kernels import switch
 from hubert_lightning.signals import STOP_SIGNALS, received_signals
 from hubert_lightning.slurm import requeue_if_due
+from hubert_lightning.training.ballot import Ballot
 from hubert_lightning.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,23 @@ def saved_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(step), path) for step, path in paths.items() if step.isdigit()))
 
 
+def newest_intact(folder: Path, sets_aside: bool) -> int | None:
+    """The step to continue from. With `sets_aside`, newer checkpoints that are damaged get another name."""
+    saved = saved_checkpoints(folder)
+    for step, path in reversed(saved.items()):
+        with suppress(FileNotFoundError):  # rank 0 has set it aside
+            if is_intact(path):
+                for damaged in (saved[later] for later in saved if later > step and sets_aside):
+                    log.warning("%s is damaged, so the one before is used. It is kept as *.damaged.", damaged)
+                    damaged.replace(damaged.with_suffix(".damaged"))
+                return step
+    if saved:
+        raise UserError(
+            f"Every checkpoint in {folder / 'checkpoints'} is damaged. Restore one, or move them away to start again."
+        )
+    return None
+
+
 class AtomicCheckpointIO(CheckpointIO):
     """Lightning's own may copy across file systems, and passes over a permission error in silence."""
 
@@ -68,13 +86,10 @@ class AtomicCheckpointIO(CheckpointIO):
 class Checkpoints(Callback):
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config
-        self._host_group: Any = None
-        self._open_vote: tuple[Any, Tensor] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step, self._saved_at = trainer.global_step, time.monotonic()
-        if trainer.world_size > 1 and switch.is_gpu(trainer.strategy.root_device):
-            self._host_group = distributed.new_group(backend="gloo")  # voting on the host keeps the GPU's queue full
+        self._ballot = Ballot(trainer.world_size, late=switch.is_gpu(trainer.strategy.root_device))
         if trainer.is_global_zero:
             remove_partials(Path(trainer.default_root_dir, "checkpoints"))
 
@@ -90,38 +105,15 @@ class Checkpoints(Callback):
         if trainer.global_step in (self._step, trainer.max_steps):  # the last step is saved once it is validated
             return
         self._step = step = trainer.global_step
-        overdue, *signals = self._vote(trainer)
+        is_late = time.monotonic() - self._saved_at > 60 * self.config.every_minutes
+        overdue, *signals = self._ballot.count([is_late, *(number in received_signals for number in STOP_SIGNALS)])
         if overdue or any(signals) or step % self.config.every_steps == 0 or step % self.config.milestone_steps == 0:
             self._save(trainer)
         if stops := [number for number, count in zip(STOP_SIGNALS, signals, strict=True) if count]:
             self._stop(trainer, stops)
 
-    def _vote(self, trainer: Trainer) -> list[int]:
-        """How many ranks find a save overdue, and how many have had each signal.
-
-        Among GPUs it is the last update's vote that counts, so that no host waits for another.
-        """
-        overdue = time.monotonic() - self._saved_at > 60 * self.config.every_minutes
-        votes = torch.tensor([overdue, *(number in received_signals for number in STOP_SIGNALS)], dtype=torch.int32)
-        if self._host_group is None:
-            if trainer.world_size > 1:
-                distributed.all_reduce(votes)
-            return votes.tolist()
-        counted = self._close_vote() or [0] * len(votes)
-        if not any(counted):  # otherwise a save follows, and this vote would ask for a second
-            self._open_vote = distributed.all_reduce(votes, group=self._host_group, async_op=True), votes
-        return counted
-
-    def _close_vote(self) -> list[int] | None:
-        if self._open_vote is None:
-            return None
-        (request, votes), self._open_vote = self._open_vote, None
-        request.wait()
-        return votes.tolist()
-
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder = Path(trainer.default_root_dir)
-        self._close_vote()
         if trainer.strategy.broadcast(trainer.global_step not in saved_checkpoints(folder)):
             self._save(trainer)
         if trainer.global_step >= trainer.max_steps or trainer.should_stop:

@@ -1,11 +1,12 @@
-"""Where we reach into Lightning, to keep the host from waiting. They are why its version is pinned."""
+"""Where we reach into Lightning and torch. It is why Lightning's version is pinned."""
 
+import logging
 from functools import partial
 from typing import Any
 
 from lightning import Trainer
-from lightning.pytorch.strategies import DDPStrategy
-from torch import nn
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 # Gradients lie in DDP's buckets, which spares a copy of each, and the buckets are few.
@@ -26,12 +27,47 @@ def set_batches_done(trainer: Trainer, batches: int) -> None:
         counters.load_state_dict(dict.fromkeys(counters.state_dict(), batches))
 
 
+def validate_now(trainer: Trainer) -> None:
+    """In the middle of `fit`, as its own loop would."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    trainer.validating, loop.restarting = True, False
+    loop.run()
+    trainer.training = True
+
+
+def job_store() -> distributed.Store:
+    """Where the ranks met. It is reachable wherever the job could start at all."""
+    return distributed.distributed_c10d._get_default_store()
+
+
+def has_own_ranks_only(trainer: Trainer) -> bool:
+    """Whether there is one device, or plain DDP with a command for each rank."""
+    strategy = trainer.strategy
+    return type(strategy) is SingleDeviceStrategy or (
+        type(strategy) is DDPStrategy and strategy._start_method == "popen"
+    )
+
+
+def explain_dead_ranks(message: str) -> None:
+    """Lightning kills the job when a rank dies, and tells why only among its notes, which we hide."""
+    logger = logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script")
+
+    def reword(record: logging.LogRecord) -> bool:
+        if "terminated with code -" in record.getMessage():  # by a signal. Any other has told its own error.
+            logging.getLogger(__name__).error("error: %s", message)
+        return False
+
+    logger.setLevel(logging.INFO)
+    logger.filters[:] = [reword]
+
+
 def _wrap(strategy: DDPStrategy, model: nn.Module) -> DistributedDataParallel:
     """Lightning would wrap it on a stream of its own, with which every gradient then has to synchronise."""
     options = DDP_OPTIONS | strategy._ddp_kwargs
     wrapped = DistributedDataParallel(model, strategy.determine_ddp_device_ids(), **options)
     if "broadcast_buffers" not in options:  # only evaluation reads buffers, and the task shares them for that
         wrapped.broadcast_buffers = False
+    wrapped._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # its timer waits for the GPU
     return wrapped
 
 

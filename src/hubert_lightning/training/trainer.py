@@ -19,17 +19,32 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from hubert_lightning.allocator import keep_freed_memory
 from hubert_lightning.corpus.workers import own_cores
+from hubert_lightning.devices import require_usable_gpus
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import remove_partials, sole_writer
 from hubert_lightning.interop.checkpoint import MODEL_FILE
 from hubert_lightning.kernels import switch
 from hubert_lightning.kernels.precision import has_fast_bf16
 from hubert_lightning.signals import STOP_SIGNALS, received_signals, record_signals
-from hubert_lightning.training.checkpoints import AtomicCheckpointIO, CheckpointConfig, Checkpoints, saved_checkpoints
-from hubert_lightning.training.internals import set_batches_done, spare_the_host
+from hubert_lightning.training.checkpoints import (
+    AtomicCheckpointIO,
+    CheckpointConfig,
+    Checkpoints,
+    newest_intact,
+    saved_checkpoints,
+)
+from hubert_lightning.training.failures import DEAD_RANK, explained
+from hubert_lightning.training.internals import (
+    explain_dead_ranks,
+    has_own_ranks_only,
+    set_batches_done,
+    spare_the_host,
+    validate_now,
+)
 from hubert_lightning.training.launch import cluster_environment, cores_of_rank, require_one_task_per_device
 from hubert_lightning.training.monitor import Monitor
 from hubert_lightning.training.passes import plan_passes
+from hubert_lightning.training.refused import refuse_idle_settings
 from hubert_lightning.training.tracking import Tracker, WandbConfig
 
 log = logging.getLogger(__name__)
@@ -71,10 +86,9 @@ class Trainer(lightning.Trainer):
         """
         if max_steps < 1 or val_check_interval < 1:
             raise UserError("trainer.max_steps and trainer.val_check_interval count updates and must be at least 1.")
-        if kwargs.get("accumulate_grad_batches", 1) != 1:
-            raise UserError("Accumulation follows from the devices and their memory. Set data.batch_seconds instead.")
-        if kwargs.get("max_time"):
-            raise UserError("trainer.max_time would pass off an unfinished model as finished. Send SIGTERM instead.")
+        refuse_idle_settings(kwargs)
+        if accelerator != "cpu":
+            require_usable_gpus(range(torch.cuda.device_count()))
         if precision is None:
             on_gpu = accelerator != "cpu" and torch.cuda.is_available()
             precision = "bf16-mixed" if has_fast_bf16(torch.device("cuda" if on_gpu else "cpu")) else "32-true"
@@ -82,7 +96,7 @@ class Trainer(lightning.Trainer):
         self.tracker = Tracker(self.folder, wandb)
         self.resumes = self.continues_folder = False
         self.saves = enable_checkpointing and not kwargs.get("fast_dev_run")
-        own_callbacks = [Monitor(enable_progress_bar), *[Checkpoints(checkpoints)] * self.saves]
+        own_callbacks = [Monitor(enable_progress_bar), *[Checkpoints(checkpoints)] * self.saves, _DueValidation()]
         plugins = [*(plugins or ()), *cluster_environment()]
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
@@ -104,10 +118,15 @@ class Trainer(lightning.Trainer):
                 use_distributed_sampler=False,
                 **kwargs,
             )
-        except (MisconfigurationException, ValueError) as error:
+        except (MisconfigurationException, ValueError, ImportError) as error:
             raise UserError(f"trainer: {' '.join(str(error).split())}") from None
         if self.precision not in PRECISIONS:
             raise UserError(f"trainer.precision={precision} is not safe for this model. Use bf16-mixed or 32-true.")
+        if not has_own_ranks_only(self):
+            raise UserError("trainer.strategy must be auto or ddp: summing, clipping and saving are written for those.")
+        if kwargs.get("profiler") and not self.profiler.filename:  # type: ignore[attr-defined]
+            self.profiler.dirpath, self.profiler.filename = self.folder, "profile"  # type: ignore[attr-defined]
+        explain_dead_ranks(DEAD_RANK)
         require_one_task_per_device(self.num_devices, self.num_nodes)
         spare_the_host(self)
         if self.strategy.root_device.type == "cpu":
@@ -131,31 +150,21 @@ class Trainer(lightning.Trainer):
             for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.getsignal(number))
             stack.callback(received_signals.clear)
-            if self.saves and (saved := saved_checkpoints(self.folder)):
-                ckpt_path, self.continues_folder = saved[max(saved)], True
-                log.info("Continuing from step %d", max(saved))
+            if self.saves and (step := newest_intact(self.folder, sets_aside=self.is_global_zero)) is not None:
+                ckpt_path, self.continues_folder = saved_checkpoints(self.folder)[step], True
+                log.info("Continuing from step %d", step)
             elif self.saves and (self.folder / MODEL_FILE).exists():
                 raise UserError(f"{self.folder} holds a finished model. Choose another trainer.default_root_dir.")
             self.resumes = ckpt_path not in (None, "last")
-            try:
-                super().fit(model, datamodule=datamodule, ckpt_path=ckpt_path if self.resumes else None)
-            except (RuntimeError, MemoryError) as error:
-                if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
-                    raise
-                if (at_once := max(datamodule.pass_sizes.values())) > 1:
-                    raise UserError(
-                        f"Out of memory, with up to {at_once} packs at once. "
-                        f"Set data.packs_at_once={max(1, datamodule.pass_sizes['train'] // 2)}, and run it again."
-                    ) from error
-                raise UserError(
-                    f"Out of memory. Lower data.pack_seconds (now {datamodule.pack_seconds:g}) to a divisor of "
-                    "data.batch_seconds: an update then holds the same amount of audio in more, smaller packs. "
-                    "Or set model.recompute=true, which takes longer."
-                ) from error
+            super().fit(model, datamodule=datamodule, ckpt_path=ckpt_path if self.resumes else None)
             if self.is_global_zero and (late := received_signals - {signal.SIGUSR1}):  # too late for a vote
                 raise SystemExit(128 + min(late))
 
     def _run_stage(self) -> Any:
+        with explained(self.datamodule):  # type: ignore[attr-defined]
+            return self._plan_and_run_stage()
+
+    def _plan_and_run_stage(self) -> Any:
         """No hook falls between Lightning installing its SIGTERM handler, which can hang DDP, and loading data."""
         fitting, task, data = self.state.fn == "fit", self.lightning_module, self.datamodule  # type: ignore[attr-defined]
         if fitting and self.saves:
@@ -186,6 +195,15 @@ class Trainer(lightning.Trainer):
         if self.fast_dev_run:  # type: ignore[attr-defined]
             self.limit_train_batches = self.max_steps * passes
         set_batches_done(self, self.global_step * passes)
+
+
+class _DueValidation(Callback):
+    """A checkpoint is saved before its step's validation, which Lightning would then skip on resuming."""
+
+    def on_train_start(self, trainer: Any, task: Any) -> None:
+        due = 0 < trainer.global_step < trainer.max_steps and trainer.global_step % trainer.validation_steps == 0
+        if due and trainer.enable_validation and task.epoch_steps is None:  # a task with epochs saves afterwards
+            validate_now(trainer)
 
 
 def _instances(given: Any, kind: type) -> list[Any]:

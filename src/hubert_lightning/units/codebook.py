@@ -70,7 +70,7 @@ class Codebook:
     @classmethod
     def create(cls, centroids: Tensor, features: Features, settings: dict[str, Any], fit: dict[str, Any]) -> Self:
         """`settings["features"]` is `features.settings`."""
-        identity = fingerprint([settings["features"], hashlib.sha256(centroids.numpy().tobytes()).hexdigest()])
+        identity = _identity(centroids, settings)
         header = {"format": "codebook", "version": FORMAT_VERSION, "fingerprint": identity}
         return cls(centroids, features, header | {"settings": settings, "fit": fit})
 
@@ -79,7 +79,12 @@ class Codebook:
         header, tensors = read_header(path), safetensors.torch.load_file(path)
         centroids = tensors.pop("centroids")
         weights = {name.removeprefix(FEATURES_PREFIX): tensor for name, tensor in tensors.items()}
-        return cls(centroids, restore_features(header["settings"]["features"], weights), header)
+        stored = header["settings"]["features"]
+        features = restore_features(stored, weights)
+        intact = features.settings.get("model") == stored.get("model")
+        if not intact or _identity(centroids, header["settings"]) != header["fingerprint"]:
+            raise UserError(f"{path} is damaged: it does not match its fingerprint. Restore it, or cluster again.")
+        return cls(centroids, features, header)
 
     def save(self, path: Path) -> None:
         tensors = {FEATURES_PREFIX + name: tensor.contiguous() for name, tensor in self.features.weights.items()}
@@ -102,6 +107,10 @@ class Codebook:
             yield from arriving
 
         return label
+
+
+def _identity(centroids: Tensor, settings: dict[str, Any]) -> str:
+    return fingerprint([settings["features"], hashlib.sha256(centroids.numpy().tobytes()).hexdigest()])
 
 
 def _on_arrival(wait: Callable[[], Tensor], lengths: list[int]) -> Iterator[Tensor]:
