@@ -18,6 +18,7 @@ from jsonargparse import auto_cli
 from timing import HUBERT, run
 
 from hubert_lightning.corpus.prepare import prepare
+from hubert_lightning.models.config import TRAINING_SETTINGS
 from hubert_lightning.settings import find_settings, merged, read_settings
 from hubert_lightning.training.tracking import read_metrics
 
@@ -67,7 +68,8 @@ def main(train: Path, test: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2),
         folder = out / "-".join(map(str, [side, seed, *choice]))
         model = {"learning_rate": choice.rate, "head_rate_scale": choice.head_scale}
         if side in SCRATCH:
-            model |= {"encoder": encoder | SCRATCH[side], "freeze_steps": 0}
+            shape = {name: value for name, value in encoder.items() if name not in TRAINING_SETTINGS}
+            model |= {"encoder": shape | SCRATCH[side], "freeze_steps": 0}
         else:
             model["init_from"] = models[seed].result()
         own = {

@@ -183,11 +183,17 @@ def test_as_many_packs_as_fit_are_taken_and_none_runs_out_of_memory(tasks, tmp_p
 
 
 def test_graphs_that_do_not_fit_are_recorded_again_for_fewer_packs(tasks, tmp_path, monkeypatch):
-    """The stand-in's graphs keep every intermediate value, so they take far more than the estimate."""
     rooms, record = [], ReplayedLayers.record
-    monkeypatch.setattr(ReplayedLayers, "record", lambda self, *given: rooms.append(self.rows) or record(self, *given))
-    hubert(*fit(tasks["pretrain"], tmp_path, BF16, {"data": {"batch_seconds": 32}}, on_stand_in(megabytes=[20])))
-    assert len(rooms) > 1 and rooms == sorted(rooms, reverse=True)
+
+    def short_of_memory(layers, *given):
+        record(layers, *given)
+        rooms.append(layers.rows)
+        if layers.rows > 500:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(ReplayedLayers, "record", short_of_memory)
+    hubert(*fit(tasks["pretrain"], tmp_path, BF16, {"data": {"batch_seconds": 32}}, on_stand_in()))
+    assert rooms == sorted(rooms, reverse=True) and len(rooms) > 1 and set(notes(tmp_path)["packs"]) == {2}
     assert all(notes(tmp_path)["replayed"]) and not notes(tmp_path)["faults"]
 
 

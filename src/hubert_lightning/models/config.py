@@ -93,7 +93,7 @@ class EncoderConfig:
         if self.joined_frames != 2 and self.frontend != "filterbank":
             raise UserError(f"encoder.joined_frames is for the filterbank front end, not {self.frontend}.")
         if not (self.intake.hears or self.intake.sees):
-            raise UserError(f"A model with the {self.frontend} front end cannot use {self.streams} alone.")
+            raise UserError(f"The {self.frontend} front end cannot use {self.streams} alone. Leave streams out.")
 
     @property
     def has_resnet(self) -> bool:
