@@ -1,5 +1,8 @@
 import csv
+import errno
 import io
+import os
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -66,6 +69,28 @@ def test_json_lines_keep_numbers_as_typed_and_take_an_offset_with_a_duration(tmp
     assert second[:7] == ("d/b.wav", "b@1.00-3.50", None, None, None, 1, 3.5)
 
 
+def test_nan_in_json_is_an_empty_value(tmp_path):
+    (record,) = read(tmp_path / "m.jsonl", '{"path": "a.wav", "text": NaN, "speaker": NaN, "start": NaN, "end": NaN}')
+    assert record[:7] == ("a.wav", "a", None, None, None, None, None)
+
+
+def test_an_unreadable_lost_and_found_is_passed_over_and_named_but_no_other_folder(tmp_path, caplog):
+    def scandir(folder, real=os.scandir):  # root may read anything, so a mode would not do
+        if folder.name in ("lost+found", "private"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(folder)
+
+    for name in ("lost+found", "talks"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "talks/a.wav").touch()
+    with mock.patch("os.scandir", scandir):
+        assert [record.path for record in open_source(tmp_path).records] == ["talks/a.wav"]
+        assert caplog.text.count(f"Passing over {tmp_path / 'lost+found'}: Permission denied") == 1
+        (tmp_path / "private").mkdir()
+        with pytest.raises(UserError, match=r"private: Permission denied\. Make it readable"):
+            list(open_source(tmp_path).records)
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
@@ -82,6 +107,7 @@ def test_json_lines_keep_numbers_as_typed_and_take_an_offset_with_a_duration(tmp
         ("m.csv", "path\ncafé.wav\n".encode("cp1252"), "Save it as UTF-8"),
         pytest.param("m.csv", "path\n" + "x" * 1_000_001, "line 2 is over 1,000,000", id="long line"),
         ("m.jsonl", '[{"path": "a.wav"}]', "line 1 is not a JSON object"),
+        ("m.jsonl", '{"path": "a.wav", "end": Infinity}', "line 1 has the time 'Infinity'"),
         ("m.jsonl", '{"path": ["a.wav"]}', "line 1 has a list as its path"),
     ],
 )

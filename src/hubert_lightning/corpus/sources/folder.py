@@ -4,6 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from hubert_lightning.corpus.sources.record import Record, is_audio, is_litter, stem
@@ -13,6 +14,7 @@ from hubert_lightning.errors import UserError
 log = logging.getLogger(__name__)
 
 OUR_FILES = {"corpus.json", "labels.json", ".receipts"}
+SYSTEM_FOLDER = "lost+found"  # at the top of a disk, and for root alone
 TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab")
 
 
@@ -27,7 +29,12 @@ def walk(root: Path, folder: str = "", seen: set[tuple[int, int]] | None = None)
         with os.scandir(root / folder) as scan:
             is_folder = {entry.name: entry.is_dir() for entry in scan}
     except OSError as error:
-        raise UserError(f"Cannot list {root / folder}: {error.strerror}.") from None
+        if Path(folder).name == SYSTEM_FOLDER:
+            _pass_over(root / folder, error.strerror)
+            return
+        # Any other may hold audio, and how much cannot be known.
+        remedy = "Make it readable, or list the files that you want in a manifest."
+        raise UserError(f"Cannot list {root / folder}: {error.strerror}. {remedy}") from None
     if folder and OUR_FILES & is_folder.keys() and not any(map(is_audio, is_folder)):
         return  # a corpus or labels that were written inside the source
     names = sorted(name for name in is_folder if not is_litter(name))
@@ -35,6 +42,11 @@ def walk(root: Path, folder: str = "", seen: set[tuple[int, int]] | None = None)
     for name in names:
         if is_folder[name]:
             yield from walk(root, f"{folder}{name}/", seen)
+
+
+@cache  # a source is walked several times
+def _pass_over(folder: Path, reason: str | None) -> None:
+    log.warning("Passing over %s: %s.", folder, reason)
 
 
 def read_folder(root: Path) -> Iterator[Record]:

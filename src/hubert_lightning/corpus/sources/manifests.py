@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 DELIMITERS = "\t,;|"
 HEADER_LINES = 30
 QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
-JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # an id of 1.10 stays as typed
+# An id of 1.10 stays as typed. NaN is how Python writes a table's empty cell.
+JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word)
 
 
 def read_json_lines(path: Path) -> Iterator[Record]:
