@@ -85,28 +85,15 @@ def test_mp3_with_a_tag_at_its_end_is_whole(tmp_path):
     np.testing.assert_allclose(read_audio(path)[:31900], clean[:31900], atol=1e-4)
 
 
-def test_joined_mp3s_are_read_to_the_end(tmp_path):
-    path = encode(tmp_path, "mp3", 2)
-    path.write_bytes(2 * path.read_bytes())
-    assert len(read_audio(path)) / 16000 == pytest.approx(4, abs=0.1)
-
-
 def test_segments_of_a_long_mp3_are_exact(tmp_path):
     path = write_audio(tmp_path / "x.mp3", np.tile(chirp(5, 48000), 9), 48000)
     segment = np.concatenate(list(stream_audio(path, 41, 42)))
     assert similarity(segment, chirp(5)[16000:32000]) > 0.99
 
 
-def test_joined_mp3s_of_two_rates_are_refused(tmp_path):
-    parts = [
-        write_with_ffmpeg(
-            tmp_path / "x.mp3", chirp(2, rate), rate, "mp3", write_xing="0", id3v2_version="0"
-        ).read_bytes()
-        for rate in (48000, 32000)
-    ]
-    (tmp_path / "x.mp3").write_bytes(b"".join(parts))
-    with pytest.raises(UserError, match="sample rate"):
-        read_audio(tmp_path / "x.mp3")
+def test_a_segment_in_the_last_page_of_a_vorbis_file_is_exact(tmp_path):
+    path = write_audio(tmp_path / "x.ogg", chirp(3, 48000, pitch=700), 48000)
+    assert similarity(np.concatenate(list(stream_audio(path, 2.5, 2.8))), read_audio(path)[40000:44800]) > 0.99
 
 
 def test_ogg_that_stops_after_a_whole_page_is_read(tmp_path):

@@ -15,6 +15,7 @@ from hubert_lightning.frames import SAMPLE_RATE, WINDOW
 FULL_SCALE = 1 << 15
 SAMPLE_RATES = range(1_000, 768_001)
 OVERSHOOT_SECONDS = 0.5  # how far a segment may run past the end of its recording
+MAX_LOST_SHARE = 0.25
 
 
 class TooShort(BadAudio):
@@ -55,6 +56,8 @@ def resampled_blocks(decoder: Decoder, start: float = 0.0, end: float | None = N
         raise BadAudio(f"beyond the end (the recording lasts {decoder.seconds:.2f} s; start and end are in seconds)")
     if not taken:
         raise BadAudio("empty")
+    if decoder.lost_seconds > MAX_LOST_SHARE * taken / rate:
+        raise BadAudio(f"damaged (over {MAX_LOST_SHARE:.0%} of it cannot be decoded)")
     tail = resampler.resample_chunk(np.zeros(0, np.float32), last=True) if resampler else np.zeros(0, np.float32)
     if given + len(tail) < WINDOW:
         raise TooShort(given + len(tail))

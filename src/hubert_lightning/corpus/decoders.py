@@ -1,51 +1,46 @@
-"""Opening audio files: libsndfile for what it reads exactly, and FFmpeg for AAC, video and long or irregular MP3."""
+"""Opening audio files: libsndfile for what it reads exactly, FFmpeg for the rest, and joined files part by part."""
 
 import io
+import logging
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Protocol
+from typing import IO
 
 import numpy as np
 import soundfile
+import soxr
 
-if TYPE_CHECKING:
-    import av
+from hubert_lightning.corpus.decoder_base import BadAudio, Decoder, downmix
+from hubert_lightning.corpus.ffmpeg import MISSING_SHARE, FFmpegDecoder
+from hubert_lightning.corpus.joins import XING_HEADER, Contents, find_parts, tag_size, unlisted_bytes
+from hubert_lightning.frames import SAMPLE_RATE
+
+log = logging.getLogger(__name__)
 
 BLOCK_VALUES = 1 << 19
-FFMPEG_BLOCK = 24_000  # the allocator reuses blocks this small, where larger ones cost page faults
-UNKNOWN_FRAMES = 1 << 62  # libsndfile's length for a FLAC that was written to a pipe
+UNKNOWN_FRAMES = 1 << 62  # libsndfile's length for a FLAC that was written to a pipe, or for chained Ogg
 PLACEHOLDER_BYTES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)  # a WAV's, likewise
-PREROLL_SECONDS = 0.5  # lossy decoders need the packets before a seek's target
-MISSING_SECONDS = 0.2  # codec delay and padding make a stated length inexact
-AAC_FRAME = 2048
 SNDFILE_SIGNATURES = b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"fLaC", b"OggS", b"NIST", b".snd", b"dns.", b"caff"
-# An MP3's first frame may be empty but for flags, the number of frames and the number of bytes.
-XING_HEADER = re.compile(rb"\xff...\0{9,32}(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.DOTALL)
 ID3V1_BYTES = 128
 MP3_CLIP_FRAMES = 1 << 21
+VORBIS_PAGE_FRAMES = 255 * 2048  # at most. libsndfile misses its mark when it seeks into the last page
+FLAC_STEP_SECONDS = 0.25
+TRAILER_BYTES = 4096  # what programs append to a WAV, other than chunks and tags, is shorter
+COPIED_SECONDS = 600  # a corpus may copy a 16 kHz mono FLAC of up to this length, so its own bytes must be sound
 ENDS_EARLY = "truncated (the file ends before its audio does)"
 
 
-class BadAudio(Exception):
-    """The message says what is wrong, and reads well after the file's name and a colon."""
+class SndfileDecoder(Decoder):
+    length_is_stated = True
 
-
-class Decoder(Protocol):
-    rate: int
-    seconds: float
-    """From the header; 0 if it does not say."""
-
-    def blocks(self, first: int) -> Iterator[np.ndarray]:
-        """(samples,) float32 with the channels averaged, from sample `first` on."""
-
-
-class SndfileDecoder:
-    def __init__(self, file: soundfile.SoundFile, head: bytes) -> None:
-        self.file, self.rate, self.seconds = file, file.samplerate, file.frames / file.samplerate
+    def __init__(self, source: Path | bytes, file: soundfile.SoundFile, head: bytes) -> None:
+        self.source, self.file = source, file
+        self.rate, self.seconds = file.samplerate, file.frames / file.samplerate
         # libsndfile reads a cut file as a shorter one, and says so only in its log.
         sizes = re.search(r"(?:data|riff|SSND|Data Size) *: (\d+) \(should be (\d+)\)", file.extra_info)
         stated, found = map(int, sizes.groups()) if sizes else (0, 0)
@@ -58,97 +53,78 @@ class SndfileDecoder:
             or ("lacks an end-of-stream" in file.extra_info and "Junk after the last page" in file.extra_info)
         ):
             raise BadAudio(ENDS_EARLY)
+        self._overruns = sphere is not None and int(sphere[1]) < file.frames  # it would take a header for audio
 
     def blocks(self, first: int) -> Iterator[np.ndarray]:
+        """Joins are looked for only where libsndfile stops, so that a segment does not cost a whole file's reading."""
+        if self._overruns and (parts := _parts_of(self.source)):
+            yield from _joined_blocks(self, self.source, parts, first)
+            return
+        with suppress(soundfile.LibsndfileError):
+            for block in self._sound_blocks(first):
+                first += len(block)
+                yield block
+        is_stored_format = (self.file.format, self.rate, self.file.channels) == ("FLAC", SAMPLE_RATE, 1)
+        may_be_copied = is_stored_format and self.seconds <= COPIED_SECONDS
+        if parts := _parts_of(self.source):
+            if may_be_copied:
+                raise BadAudio(f"joined (it is {len(parts)} FLAC files end to end; give each as a file of its own)")
+            yield from _joined_blocks(self, self.source, parts, first)
+        elif first < self.file.frames:
+            if may_be_copied:
+                raise BadAudio("truncated or damaged (part of it cannot be decoded)")
+            yield from self._damaged_flac(first) if self.file.format == "FLAC" else self._damaged_blocks(first)
+        elif self.file.format in ("WAV", "WAVEX"):
+            with _contents(self.source) as data:
+                if (unlisted := unlisted_bytes(data)) > TRAILER_BYTES:
+                    raise BadAudio(f"damaged (its header leaves out the last {unlisted:,} of its {len(data):,} bytes)")
+
+    def _sound_blocks(self, first: int) -> Iterator[np.ndarray]:
+        """Up to the block with the first fault."""
         if first >= self.file.frames:
             return
         mp3 = self.file.format == "MP3"  # read in one go: soundfile seeks between reads, which makes an MP3 click
         step = self.file.frames if mp3 else min(BLOCK_VALUES // self.file.channels, 10 * self.rate)
-        position = self.file.seek(first) if first and self.file.seekable() and not mp3 else 0
+        target = min(first, self.file.frames - VORBIS_PAGE_FRAMES) if self.file.subtype == "VORBIS" else first
+        position = self.file.seek(target) if target > 0 and self.file.seekable() and not mp3 else 0
         while position < self.file.frames:
-            block = self.file.read(min(step, self.file.frames - position), dtype="float32", always_2d=True)
-            if not len(block):
-                raise BadAudio(ENDS_EARLY)
-            yield _downmix(block.T)[max(0, first - position) :]
-            position += len(block)
+            wanted = min(step, self.file.frames - position)
+            block = self.file.read(wanted, dtype="float32", always_2d=True)
+            if len(block) < wanted or (self.file.format == "OGG" and "reports a hole" in self.file.extra_info):
+                return
+            yield downmix(block.T)[max(0, first - position) :]
+            position += wanted
+
+    def _damaged_flac(self, first: int) -> Iterator[np.ndarray]:
+        """Its frames are numbered, so each short stretch can be sought afresh. FFmpeg would lose count."""
+        step, missing = round(FLAC_STEP_SECONDS * self.rate), 0
+        for start in range(first, self.file.frames, step):
+            wanted, block = min(step, self.file.frames - start), np.zeros((0, 1), np.float32)
+            with suppress(soundfile.LibsndfileError), _sound_file(self.source) as file:
+                file.seek(start)
+                block = file.read(wanted, dtype="float32", always_2d=True)
+            missing = 0 if len(block) == wanted else missing + wanted
+            self.lost_seconds += wanted / self.rate if missing else 0
+            yield np.zeros(wanted, np.float32) if missing else downmix(block.T)
+        if missing > MISSING_SHARE * self.file.frames:
+            raise BadAudio(ENDS_EARLY)
+
+    def _damaged_blocks(self, first: int) -> Iterator[np.ndarray]:
+        with ExitStack() as stack, _ffmpeg_faults():
+            rest = FFmpegDecoder(stack.enter_context(_open(self.source)), stack, length_is_stated=True)
+            yield from _taken_over(self, rest, first)
 
 
-class FFmpegDecoder:
-    def __init__(self, file: IO[bytes], stack: ExitStack) -> None:
-        import av
+class OtherDecoder(FFmpegDecoder):
+    """For AAC, video, and long or irregular MP3."""
 
-        # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
-        options = {"protocol_whitelist": "none"}
-        self.container = stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="ignore"))
-        if not self.container.streams.audio or not self.container.streams.audio[0].codec_context:
-            raise BadAudio("unreadable (it has no audio track)")
-        self.stream = stream = self.container.streams.audio[0]
-        stream.codec_context.thread_count = 1
-        self.rate, self.tick = stream.rate, float(stream.time_base or 0)
-        self.seconds = stream.duration * self.tick if stream.duration else (self.container.duration or 0) / av.time_base
-        # Other containers' lengths are guessed from the bit rate, or include a video track.
-        name = self.container.format.name
-        self.mp4 = "mp4" in name
-        self.length_is_stated = self.mp4 or name == "flac" or ("matroska" in name and len(self.container.streams) == 1)
+    def __init__(self, source: Path | bytes, file: IO[bytes], stack: ExitStack, is_exact_mp3: bool) -> None:
+        super().__init__(file, stack, length_is_stated=is_exact_mp3)
+        self.source, self._is_exact_mp3 = source, is_exact_mp3
 
     def blocks(self, first: int) -> Iterator[np.ndarray]:
-        import av
-
-        origin = self.stream.start_time or 0
-        target = first / self.rate - PREROLL_SECONDS
-        if target > 0:
-            self.container.seek(origin + int(target / self.tick), stream=self.stream)
-        position = None if target > 0 else 0
-        is_float = self.stream.format is not None and self.stream.format.name == "fltp"
-        converter = av.AudioResampler(format="fltp", rate=self.rate)
-        queue = av.AudioFifo()
-
-        def take(count: int) -> np.ndarray:
-            frame = queue.read(count)
-            if frame is None or frame.sample_rate != self.rate:
-                raise BadAudio("unreadable (its sample rate is not the one in its header)")
-            return _downmix(frame.to_ndarray())
-
-        for frame in self._frames():
-            if position is None:
-                position = round(((frame.pts or 0) - origin) * self.tick * self.rate)
-                if frame.pts is None or position > first:
-                    raise BadAudio("unreadable (its format cannot be read from a start time; convert it to FLAC)")
-            frame.pts = None  # the queue insists on gapless times
-            for converted in (frame,) if is_float else converter.resample(frame):
-                queue.write(converted)
-            if queue.samples > FFMPEG_BLOCK + AAC_FRAME:
-                block = take(FFMPEG_BLOCK)
-                yield block[max(0, first - position) :]
-                position += len(block)
-        position = position or 0
-        excess = position + queue.samples - round(self.seconds * self.rate)
-        if self.length_is_stated and excess < -MISSING_SECONDS * self.rate:
-            raise BadAudio(f"truncated ({-excess / self.rate:.1f} s of {self.seconds:.1f} s are missing)")
-        count = queue.samples - (excess if self.mp4 and 0 < excess < AAC_FRAME else 0)  # AAC pads its last frame
-        if count > 0:
-            yield take(count)[max(0, first - position) :]
-
-    def _frames(self) -> Iterator["av.AudioFrame"]:
-        """Tags and padding at either end of an MP3 reach the decoder as bad packets. Elsewhere they are damage."""
-        import av
-
-        begun = broken = False
-        for packet in self.container.demux(self.stream):
-            try:
-                frames = packet.decode()
-            except av.InvalidDataError:
-                broken = begun
-                continue
-            if frames and broken:
-                raise BadAudio("truncated or damaged (part of it cannot be decoded)")
-            begun = begun or bool(frames)
-            yield from frames
-
-
-def _downmix(channels: np.ndarray) -> np.ndarray:
-    """(channels, samples) to (samples,). Adding rows is many times faster than a mean over interleaved channels."""
-    return channels[0] if len(channels) == 1 else sum(channels[1:], channels[0]) / len(channels)
+        parts = [] if self._is_exact_mp3 else _parts_of(self.source)
+        return _joined_blocks(self, self.source, parts, first) if parts else super().blocks(first)
 
 
 @contextmanager
@@ -156,43 +132,102 @@ def open_decoder(source: Path | bytes) -> Iterator[Decoder]:
     """Any fault in opening or decoding, inside the block too, is raised as BadAudio."""
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(source.open("rb")) if isinstance(source, Path) else io.BytesIO(source)
+            file = stack.enter_context(_open(source))
             head = file.read(1024)
-            file.seek(0)
             if not head:
                 raise BadAudio("empty")
-            sound = _open_sndfile(source, file, head)
+            is_exact_mp3 = _is_exact_mp3(file, head)
+            # Chosen by content, since extensions lie.
+            sound = _open_sndfile(source, head) if head.startswith(SNDFILE_SIGNATURES) or is_exact_mp3 else None
+            decoder: Decoder
             if sound is not None:
-                yield SndfileDecoder(stack.enter_context(sound), head)
-                return
-            import av
-
-            try:
-                yield FFmpegDecoder(file, stack)
-            except av.FFmpegError as error:
-                raise BadAudio(f"unreadable ({error.strerror})") from None
-            except ValueError:
-                raise BadAudio("unreadable (its sample rate or channel count changes midway)") from None
+                yield (decoder := SndfileDecoder(source, stack.enter_context(sound), head))
+            else:
+                with _ffmpeg_faults():
+                    yield (decoder := OtherDecoder(source, file, stack, is_exact_mp3))
         except soundfile.LibsndfileError as error:
             raise BadAudio(f"truncated or damaged ({error.error_string.rstrip('.')})") from None
         except OSError as error:
             raise BadAudio(f"unreadable ({error.strerror})") from None
         except UnicodeEncodeError:
             raise BadAudio("unreadable (this locale cannot spell its name; use a UTF-8 locale)") from None
+    if decoder.lost_seconds and isinstance(source, Path):
+        log.warning("%s is damaged: %.2f s of it cannot be decoded. The rest is used.", source, decoder.lost_seconds)
 
 
-def _open_sndfile(source: Path | bytes, file: IO[bytes], head: bytes) -> soundfile.SoundFile | None:
-    """Chosen by content, since extensions lie."""
-    if not head.startswith(SNDFILE_SIGNATURES) and not _is_exact_mp3(file, head):
-        return None
+def _joined_blocks(whole: Decoder, source: Path | bytes, parts: list[slice], first: int) -> Iterator[np.ndarray]:
+    """The parts in turn, at the rate of `whole`, from its sample `first` on."""
+    skip = first / whole.rate
+    for span in parts:
+        with _contents(source) as data, open_decoder(data[span]) as part:
+            if skip:
+                seconds = part.seconds if part.length_is_stated else _decoded_seconds(data[span])
+                if round(skip * part.rate) >= round(seconds * part.rate):
+                    skip = max(0.0, skip - seconds)
+                    continue
+            yield from _taken_over(whole, part, round(skip * part.rate))
+            skip = 0.0
+
+
+def _decoded_seconds(source: bytes) -> float:
+    with open_decoder(source) as decoder:
+        return sum(map(len, decoder.blocks(0))) / decoder.rate
+
+
+def _taken_over(whole: Decoder, part: Decoder, first: int) -> Iterator[np.ndarray]:
+    """The blocks of `part` from its sample `first` on, at the rate of `whole`, which is told what they lose."""
+    lost_before = whole.lost_seconds
+    resampler = None if part.rate == whole.rate else soxr.ResampleStream(part.rate, whole.rate, 1)
+    for block in part.blocks(first):
+        whole.lost_seconds = lost_before + part.lost_seconds
+        yield resampler.resample_chunk(block) if resampler else block
+    whole.lost_seconds = lost_before + part.lost_seconds
+    if resampler:
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _parts_of(source: Path | bytes) -> list[slice]:
+    with _contents(source) as data:
+        return find_parts(data)
+
+
+def _open(source: Path | bytes) -> IO[bytes]:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+
+
+@contextmanager
+def _contents(source: Path | bytes) -> Iterator[Contents]:
+    if isinstance(source, bytes):
+        yield source
+        return
+    with source.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:
+        yield data
+
+
+@contextmanager
+def _ffmpeg_faults() -> Iterator[None]:
+    import av
+
     try:
-        sound = soundfile.SoundFile(os.fsencode(source) if isinstance(source, Path) else io.BytesIO(source))
+        yield
+    except (av.FFmpegError, ValueError) as error:
+        raise BadAudio(f"unreadable ({getattr(error, 'strerror', error)})") from None
+
+
+def _sound_file(source: Path | bytes) -> soundfile.SoundFile:
+    return soundfile.SoundFile(os.fsencode(source) if isinstance(source, Path) else io.BytesIO(source))
+
+
+def _open_sndfile(source: Path | bytes, head: bytes) -> soundfile.SoundFile | None:
+    try:
+        sound = _sound_file(source)
     except soundfile.LibsndfileError as error:
         # FFmpeg would read the first as little-endian noise, and the second as a shorter file.
         if head.startswith(b"RIFX") or (head.startswith(b"caff") and "malformed" in error.error_string):
             raise
         return None
-    if sound.frames >= {"FLAC": UNKNOWN_FRAMES, "MP3": MP3_CLIP_FRAMES}.get(sound.format, math.inf):
+    is_chain = sound.format == "OGG" and sound.frames >= UNKNOWN_FRAMES and _parts_of(source)
+    if is_chain or sound.frames >= {"FLAC": UNKNOWN_FRAMES, "MP3": MP3_CLIP_FRAMES}.get(sound.format, math.inf):
         sound.close()
         return None
     return sound
@@ -200,8 +235,7 @@ def _open_sndfile(source: Path | bytes, file: IO[bytes], head: bytes) -> soundfi
 
 def _is_exact_mp3(file: IO[bytes], head: bytes) -> bool:
     """libsndfile decodes MP3 faster, but stops at the length in the Xing header, or without one at a guess."""
-    start = 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1])) if head.startswith(b"ID3") else 0
-    file.seek(start)
+    start = file.seek(tag_size(head))
     header = XING_HEADER.match(file.read(64))
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
