@@ -11,6 +11,7 @@ from torch import Tensor
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import read_json
 from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.interop.hub import ModelFiles
 from hubert_lightning.interop.key_names import from_transformers
 from hubert_lightning.interop.pickles import read_torch_file
 from hubert_lightning.interop.source import CtcHead, Source, with_blank_first
@@ -21,6 +22,7 @@ from hubert_lightning.models.waveform import KERNELS, STRIDES
 log = logging.getLogger(__name__)
 
 MODEL_TYPES = ("hubert", "wav2vec2")
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # Our setting, and its name in config.json.
 SETTINGS = {
     "conv_norm": "feat_extract_norm",
@@ -57,7 +59,7 @@ TOKENIZERS = {"characters": "Wav2Vec2CTCTokenizer", "phones": "Wav2Vec2PhonemeCT
 class TransformersModel(Source):
     def __init__(self, model: str) -> None:
         self.place = self.model = model
-        self._revision: str | None = None
+        self._files = ModelFiles(model)
         self.settings = self._json("config.json")
         if self.settings.get("model_type") not in MODEL_TYPES:
             kind = f"a {self.settings['model_type']} model" if "model_type" in self.settings else "no model"
@@ -123,38 +125,24 @@ class TransformersModel(Source):
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if path := self._file(name):
-                return _read_weights(path)
-            if parts := self._json(f"{name}.index.json").get("weight_map"):
-                paths = filter(None, map(self._file, sorted(set(parts.values()))))
-                return {key: tensor for path in paths for key, tensor in _read_weights(path).items()}
-        raise UserError(f"{self.model} has neither model.safetensors nor pytorch_model.bin.")
+        path = self._files.find(*WEIGHTS, *(f"{name}.index.json" for name in WEIGHTS))
+        if path is None:
+            raise UserError(f"{self.model} has neither {' nor '.join(WEIGHTS)}.")
+        if path.name in WEIGHTS:
+            return _read_weights(path)
+        weights: dict[str, Tensor] = {}
+        for name in sorted(set(self._json(path.name).get("weight_map", {}).values())):
+            if not (part := self._files.find(name)):
+                raise UserError(f"{self.model} lacks {name}, which {path.name} lists. Copy it again.")
+            weights |= _read_weights(part)
+        return weights
 
     def _json(self, name: str) -> dict[str, Any]:
-        path = self._file(name)
+        path = self._files.find(name)
         try:
             return read_json(path) if path else {}
         except ValueError as error:
             raise UserError(f"{path} is not valid JSON: {error}") from None
-
-    def _file(self, name: str) -> Path | None:
-        if Path(self.model).is_dir():
-            return Path(self.model, name) if Path(self.model, name).is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-        try:
-            # The cache also remembers which files do not exist, so a model that has been used costs no request.
-            found = try_to_load_from_cache(self.model, name, revision=self._revision)
-            found = found or hf_hub_download(self.model, name, revision=self._revision)
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.HfHubHTTPError, errors.HFValidationError):
-            raise UserError(f"{self.model} is not a file, a folder, or a model that Hugging Face offers.") from None
-        if not isinstance(found, str):
-            return None
-        self._revision = self._revision or Path(found).parent.name  # every file comes from config.json's commit
-        return Path(found)
 
 
 def _read_weights(path: Path) -> dict[str, Tensor]:
