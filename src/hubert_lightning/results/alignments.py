@@ -15,6 +15,7 @@ from hubert_lightning.frames import SHORT_RATE
 
 UNALIGNED = -1
 MAX_SECONDS = 24 * 3600
+MAX_OVERRUN_SECONDS = 1.0
 SILENCE = "SIL"
 PHONE_TIERS = ("phones", "phone", "phonemes", "phoneme", "phn")
 CTM_COLUMNS = "id channel start duration phone"
@@ -58,6 +59,13 @@ def read_alignments(path: Path) -> Alignments:
         if (rows[:-1, 1] - rows[1:, 0] > 2).any():  # rounding alone gives an overlap of a frame or two
             raise UserError(f"{path} has overlapping phones in {utterance}. The columns of a CTM are: {CTM_COLUMNS}.")
     return alignments
+
+
+def overrun_error(utterance: str, aligned: float, heard: float) -> UserError:
+    return UserError(
+        f"The phones of {utterance} run to {aligned:.1f} s, but its audio ends at {heard:.1f} s. "
+        "Give times in seconds from the start of each utterance."
+    )
 
 
 def _read_ctm(path: Path) -> Iterator[Interval]:

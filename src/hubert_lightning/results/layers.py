@@ -8,8 +8,7 @@ import torch
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import UnitSequence
-from hubert_lightning.devices import choose_devices
-from hubert_lightning.errors import UserError
+from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.frames import count_frames
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.kernels.frames import Frames
@@ -19,7 +18,9 @@ from hubert_lightning.models.filterbank import standardize as standardized
 from hubert_lightning.models.windows import map_packs
 from hubert_lightning.progress import Progress
 from hubert_lightning.results.alignments import read_alignments
-from hubert_lightning.results.quality import count_pairs, scores
+from hubert_lightning.results.options import one_device, require_positive
+from hubert_lightning.results.pieces import follow_pieces
+from hubert_lightning.results.quality import count_pairs, coverage, scores
 from hubert_lightning.units.codebook import nearest, require_finite
 from hubert_lightning.units.kmeans import KMeans
 
@@ -48,7 +49,10 @@ def sweep(
         device: auto, cpu, cuda or cuda:N.
         precision: `auto` is bf16 where the device has instructions for it.
     """
-    where, audio, alignments = choose_devices(device)[0], Corpus(corpus), read_alignments(phones)
+    require_positive(clusters=clusters, minutes=minutes)
+    require_seed(seed)
+    where, audio = one_device(device), Corpus(corpus)
+    alignments = follow_pieces(read_alignments(phones), audio)
     encoder = for_inference(load_encoder(model), where, precision)
     rate, sees = encoder.intake.frame_rate, encoder.intake.sees
     ids = {number: entry["id"] for number, entry in enumerate(audio.metadata()) if entry["id"] in alignments.spans}
@@ -56,7 +60,14 @@ def sweep(
     lengths = count_frames(audio.num_samples[order], rate)
     chosen = np.sort(order[lengths.cumsum() - lengths < minutes * 60 * rate])
     if (num_frames := count_frames(audio.num_samples[chosen], rate).sum()) < clusters:
-        raise UserError(f"{phones} aligns only {num_frames} frames of {corpus}. Check that their ids match.")
+        if len(chosen) < len(order):
+            raise UserError(
+                f"--minutes {minutes} gives {num_frames} frames for {clusters} clusters. Give more minutes."
+            )
+        raise UserError(
+            f"{phones} aligns only {num_frames} frames of {corpus}, for {clusters} clusters. "
+            "Check that their ids match, or give fewer --clusters."
+        )
 
     layers, outputs, sizes = range(1, encoder.config.layers + 1), [], []
     clips = (Clip.of(utterance.audio, utterance.video) for utterance in audio.read(chosen, sees))
@@ -65,7 +76,7 @@ def sweep(
             outputs.append(output.values.cpu())
             sizes += output.lengths
             progress.advance(len(output.lengths))
-    rows = []
+    rows, all_frames = [], count_frames(audio.num_samples, rate).sum()
     for layer in layers:
         frames = torch.cat([output[:, layer - 1] for output in outputs]).to(where).float()
         if standardize:
@@ -74,5 +85,6 @@ def sweep(
         centroids, _ = KMeans(clusters, seed=seed).fit(frames, where)
         units = nearest(frames, centroids.to(where)).cpu().split(sizes)
         sequences = (UnitSequence(ids[number], found.numpy()) for number, found in zip(chosen, units, strict=True))
-        rows.append({"layer": layer, **scores(count_pairs(sequences, alignments, clusters, rate), rate)})
+        joint = count_pairs(sequences, alignments, clusters, rate)
+        rows.append({"layer": layer, **scores(joint, rate), **coverage(joint, all_frames, rate)})
     return rows

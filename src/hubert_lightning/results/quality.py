@@ -10,9 +10,14 @@ from hubert_lightning.corpus.labels import LabelSet, UnitSequence, unit_usage
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import FRAME_RATE, SHORT_RATE
 from hubert_lightning.results.accuracy import MAPPING_SHARE, frame_accuracy, mapping_part
-from hubert_lightning.results.alignments import UNALIGNED, Alignments, read_alignments
-
-MAX_OVERRUN_SECONDS = 1.0
+from hubert_lightning.results.alignments import (
+    MAX_OVERRUN_SECONDS,
+    UNALIGNED,
+    Alignments,
+    overrun_error,
+    read_alignments,
+)
+from hubert_lightning.results.pieces import follow_pieces
 
 
 def evaluate(labels: str, phones: Path, mapping_share: float = MAPPING_SHARE) -> dict[str, Any]:
@@ -20,11 +25,13 @@ def evaluate(labels: str, phones: Path, mapping_share: float = MAPPING_SHARE) ->
 
     Args:
         labels: A label set from `hubert label`.
-        phones: A CTM file, or a folder of TextGrids. Utterances that it lacks are left out.
+        phones: A CTM file, or a folder of TextGrids. Audio that it lacks is left out, and `scored_share` says how
+            much remains.
         mapping_share: The share of the aligned utterances from which each unit's phone is estimated. Frame accuracy
             is measured on the rest.
     """
-    label_set, alignments = LabelSet(labels), read_alignments(phones)
+    label_set = LabelSet(labels)
+    alignments = follow_pieces(read_alignments(phones), label_set)
     ids = {number: entry["id"] for number, entry in enumerate(label_set.metadata()) if entry["id"] in alignments.spans}
     aligned, maps = np.array(list(ids), dtype=int), mapping_part(list(ids.values()), mapping_share)
     held_out = count_labels(label_set, aligned[~maps], alignments)
@@ -32,6 +39,7 @@ def evaluate(labels: str, phones: Path, mapping_share: float = MAPPING_SHARE) ->
     return {
         **scores(mapping + held_out, label_set.frame_rate),
         **frame_accuracy(mapping, held_out),
+        **coverage(mapping + held_out, label_set.counts.sum(), label_set.frame_rate),
         "utterances": len(aligned),
         "mapping_utterances": int(maps.sum()),
         "unaligned_utterances": len(label_set) - len(aligned),
@@ -56,10 +64,7 @@ def count_pairs(
         units = sequence.units.repeat(SHORT_RATE // rate)
         aligned, heard = alignments.spans[sequence.id][-1, 1] / SHORT_RATE, len(units) / SHORT_RATE
         if aligned > heard + MAX_OVERRUN_SECONDS:
-            raise UserError(
-                f"The phones of {sequence.id} run to {aligned:.1f} s, but its audio ends at {heard:.1f} s. "
-                "Give times in seconds from the start of each utterance."
-            )
+            raise overrun_error(sequence.id, aligned, heard)
         frames = alignments.frames(sequence.id, len(units))
         np.add.at(joint, (frames[frames != UNALIGNED], units[frames != UNALIGNED]), 1)
     if not joint.any():
@@ -68,6 +73,12 @@ def count_pairs(
             f"and the alignments {next(iter(alignments.spans))}."
         )
     return joint
+
+
+def coverage(joint: np.ndarray, num_frames: int, rate: int) -> dict[str, float]:
+    """How much audio the counts come from, of a whole that has so many frames at `rate`."""
+    seconds = float(joint.sum() / SHORT_RATE)
+    return {"scored_seconds": seconds, "scored_share": float(joint.sum() / (num_frames * SHORT_RATE // rate))}
 
 
 def scores(joint: np.ndarray, rate: int = FRAME_RATE) -> dict[str, float]:
