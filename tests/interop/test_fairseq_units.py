@@ -7,7 +7,7 @@ import soundfile
 import torch
 from interop_helpers import AUDIO, fairseq_settings, fairseq_tensors, save_fairseq, small_corpus, torchaudio_model
 from sklearn.cluster import MiniBatchKMeans
-from support import mfcc_of
+from support import mfcc_of, write_labels
 
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.corpus.prepare import prepare
@@ -109,3 +109,6 @@ def test_splits_share_a_folder_but_overwrite_nothing(tmp_path):
     for labels, split, fault in [(five, "train", "already exists"), (three, "test", "3 units"), (five, "../x", "name")]:
         with pytest.raises(UserError, match=fault):
             export_labels(corpus.location, labels.location, out, split)
+    other = write_labels(tmp_path / "other", corpus.location, [np.arange(5)] * 3, 5)
+    with pytest.raises(UserError, match="another codebook"):
+        export_labels(corpus.location, other, out, "test")

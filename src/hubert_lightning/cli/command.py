@@ -3,10 +3,12 @@
 import argparse
 import inspect
 import json
+import math
 import pkgutil
 import types
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -88,13 +90,15 @@ def _alternatives(annotation: Any) -> tuple[list[Any], bool]:
 
 def _converter(kinds: list[Any]) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
+        if not text:  # such as a shell variable that is not set
+            raise argparse.ArgumentTypeError("it is empty")
         if text in kinds:
             return text
         for kind in filter(callable, kinds):
-            try:
-                return kind(text)
-            except ValueError:
-                continue
+            with suppress(ValueError):
+                value = kind(text)
+                if not (isinstance(value, float) and math.isnan(value)):  # NaN passes every check of a range
+                    return value
         words = {int: "a whole number", float: "a number", Path: "a path"}
         raise argparse.ArgumentTypeError(f"{text} is not {' or '.join(words.get(kind, kind) for kind in kinds)}")
 

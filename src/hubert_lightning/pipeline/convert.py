@@ -61,6 +61,8 @@ def import_model(
         raise UserError(f"{source} is already a hubert-lightning model. Use it as it is.")
     if hints != Hints() and not isinstance(model, StateDictModel):
         raise UserError(f"{source} gives its own settings. Leave out the options for fairseq and torchaudio files.")
+    if dictionary and not model.ctc_head():
+        raise UserError(f"{source} has no CTC head for a dictionary to name. Leave out --dictionary.")
     return _import_checkpoint(model, out, codebook or [])
 
 

@@ -34,8 +34,8 @@ class BeamSearch:
             from flashlight.lib.text.decoder.kenlm import KenLM
         except ImportError:
             raise UserError("Beam search needs the `beam` extra: pip install flashlight-text") from None
-        if WORD_END not in vocabulary.numbers or beam < 1:
-            raise UserError("Beam search needs a model that writes characters, and a --beam of at least 1.")
+        if WORD_END not in vocabulary.numbers:
+            raise UserError("Beam search needs a model that writes characters. Leave out --lm.")
         listed = {line.split()[0] for _, line in read_lines(lexicon) if line.strip()} if lexicon else _arpa_words(lm)
         listed -= {"<s>", "</s>", UNKNOWN}
         words = sorted(word for word in listed if vocabulary.numbers.keys() >= set(spell(word, vocabulary.kind)))

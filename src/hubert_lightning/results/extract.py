@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.progress import Progress
-from hubert_lightning.results.audio_files import existing, read_file
+from hubert_lightning.results.audio_files import AudioFiles
+from hubert_lightning.results.options import one_device
 from hubert_lightning.units.codebook import Codebook
 
 
@@ -29,15 +29,18 @@ def units(
         device: auto, cpu, cuda or cuda:N.
         precision: `auto` is bf16 where the device has instructions for it.
     """
-    paths, book = existing(files), Codebook.load(Path(codebook))
-    label = book.labeller(choose_devices(device)[0], precision)
-    for file, ids in zip(files, label(read_file(path, book.features.intake) for path in paths), strict=True):
+    inputs, book = AudioFiles(files), Codebook.load(Path(codebook))
+    if precision == "bf16" and not book.features.weights:
+        raise UserError(f"The features of {codebook} come from no model, and are always fp32. Leave out --precision.")
+    label = book.labeller(one_device(device), precision)
+    for file, ids in inputs.named(label(inputs.clips(book.features.intake))):
         yield {"path": file, "units": (ids.unique_consecutive() if collapse else ids).tolist()}
+    inputs.require_all_good()
 
 
 def features(
     model: str, files: list[str], out: Path, layer: list[int], device: str = "auto", precision: Precision = "fp32"
-) -> None:
+) -> dict[str, Any]:
     """Write layer outputs to an .npz file, with a float32 array under each audio file's path.
 
     Args:
@@ -50,16 +53,19 @@ def features(
     """
     if Path(out).exists():
         raise UserError(f"{out} exists already. Delete it, or choose another name.")
-    files = list(dict.fromkeys(files))
-    paths = existing(files)
-    encoder = load_encoder(model).to(choose_devices(device)[0])
-    outputs = encoder.features_of((read_file(path, encoder.config.intake) for path in paths), layer, precision)
+    inputs, where = AudioFiles(list(dict.fromkeys(files))), one_device(device)
+    encoder = load_encoder(model).to(where)
+    outputs = encoder.features_of(inputs.clips(encoder.config.intake), layer, precision)
     with (
         atomic_write(Path(out)) as raw,
         zipfile.ZipFile(raw, "w") as archive,
-        Progress("features", len(files), "files") as bar,
+        Progress("features", len(inputs.files), "files") as bar,
     ):
-        for file, output in zip(files, outputs, strict=True):
+        for file, output in inputs.named(outputs):
             with archive.open(f"{file}.npy", "w", force_zip64=True) as member:
                 np.save(member, output.squeeze(0).cpu().contiguous().numpy())
             bar.advance()
+        if not bar.done:
+            inputs.require_all_good()  # and leave no empty file
+    inputs.require_all_good()
+    return {"out": str(out), "files": bar.done}

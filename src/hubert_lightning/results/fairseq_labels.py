@@ -14,6 +14,7 @@ from hubert_lightning.models.vocabulary import WORD_END, spell, tidy
 from hubert_lightning.progress import Progress
 
 DICTIONARY_FILE = "dict.km.txt"
+CODEBOOK_FILE = "codebook.txt"
 SAFE_NAME = re.compile(r"\w[\w.+=@-]*")
 MAX_NAME_BYTES = 200
 
@@ -35,6 +36,7 @@ def export_labels(corpus: str, labels: str, folder: Path, split: str = "train") 
     if (folder / f"{split}.tsv").exists():
         raise UserError(f"{folder / split}.tsv already exists. Choose another folder, or another --split.")
     _write_dictionary(folder / DICTIONARY_FILE, len(units.counts))
+    _record_codebook(folder / CODEBOOK_FILE, units.codebook)
 
     suffixes = ["tsv", "km", *(["wrd", "ltr"] if audio.header["transcribed"] else [])]
     with ExitStack() as stack, Progress("export", len(audio), "utterances") as progress:
@@ -65,6 +67,13 @@ def _write_dictionary(path: Path, num_units: int) -> None:
     if path.exists() and path.read_text() != text:
         raise UserError(f"{path} does not list the {num_units} units of these labels. Choose another folder.")
     write_text(path, text)
+
+
+def _record_codebook(path: Path, codebook: str) -> None:
+    """Two codebooks of one size have the same dictionary, but their units mean different things."""
+    if path.exists() and path.read_text().strip() != codebook:
+        raise UserError(f"{path.parent} holds the units of another codebook. Choose another folder.")
+    write_text(path, f"{codebook}\n")
 
 
 def _file_name(utterance_id: str) -> str:

@@ -30,13 +30,15 @@ def ngram(corpus: list[str], arpa: Path, order: int = 3) -> dict[str, Any]:
     if Path(arpa).exists():
         raise UserError(f"{arpa} exists already. Delete it, or choose another name.")
     followers: dict[Gram, Counter[str]] = defaultdict(Counter)
-    for entry in (entry for location in corpus for entry in Corpus(location).metadata() if entry.get("text")):
+    corpora = list(map(Corpus, corpus))
+    for each in corpora:
+        if not each.header["transcribed"]:
+            raise UserError(f"{each.location} has no transcripts. Give only corpora that have them.")
+    for entry in (entry for each in corpora for entry in each.metadata() if entry.get("text")):
         words = [START, *(word for word in tidy(entry["text"]).split() if word not in (START, END)), END]
         for place in range(1, len(words)):
             for first in range(max(0, place - order + 1), place + 1):
                 followers[tuple(words[first:place])][words[place]] += 1
-    if not followers:
-        raise UserError(f"{', '.join(corpus)} has no transcripts.")
 
     followers[()][UNKNOWN] += 0
     # A context leaves to its shorter self a share that grows with the number of different words that follow it.

@@ -1,0 +1,151 @@
+"""Each option of the commands that apply or convert a model takes effect, or is refused."""
+
+import inspect
+import pkgutil
+import shutil
+
+import joblib
+import numpy as np
+import pytest
+import torch
+from corpus_helpers import chirp, write_audio
+from inference_helpers import save_recognizer
+from interop_helpers import LETTERS, fairseq_settings, fairseq_tensors, save_fairseq, torchaudio_model
+from sklearn.cluster import KMeans
+from support import TINY_LIPS, hubert, refusal, write_corpus
+from video_helpers import write_numbered
+
+from hubert_lightning.cli import COMMANDS
+from hubert_lightning.corpus.labels import LabelSet
+
+GREEDY = "transcribe model.ckpt a.wav b.wav --precision=fp32"
+SEARCH = f"{GREEDY} --lm=lm.arpa"
+UNITS = "units layer.book a.wav --precision=fp32"
+FEATURES = "features model.ckpt a.wav --out=out/x.npz --layer=1"
+EVALUATE = "evaluate labels --phones=phones.ctm"
+SWEEP = "sweep model.ckpt corpus --phones=phones.ctm --clusters=8 --precision=fp32"
+NGRAM = "ngram texts out/lm.arpa"
+EXPORT = "export model.ckpt out/exported"
+EXPORT_LABELS = "export-labels corpus labels out"
+TORCHAUDIO = "import asr.pth out/x --heads=4 --norm-first=no --standardize-audio=no --dictionary=letters"
+FAIRSEQ = "import pretrained.pt out/x"
+KMEANS = "import km.bin out/x --features=model.ckpt --layer=1"
+TRANSFORMERS = "import exported out/x"
+
+# A command, and options that must each change what it prints, writes or computes.
+TAKE_EFFECT = {
+    GREEDY: "--lm=lm.arpa --batch-seconds=1 --precision=bf16 --json",
+    SEARCH: "--lexicon=words --beam=1 --lm-weight=0 --word-score=20",
+    "transcribe lips.ckpt video.mp4": "--streams=audio --streams=lips",
+    UNITS: "--collapse --precision=bf16 --json",
+    FEATURES: "--out=out/y.npz --layer=2 --precision=bf16 --json",
+    EVALUATE: "--phones=fewer.ctm --mapping-share=0.5 --json",
+    SWEEP: "--phones=fewer.ctm --clusters=4 --minutes=0.1 --standardize --seed=1 --precision=bf16 --json",
+    NGRAM: "--order=2 --json",
+    EXPORT: "--json",
+    EXPORT_LABELS: "--split=valid --json",
+    TORCHAUDIO: "--heads=2 --norm-first=yes --standardize-audio=yes --dictionary=reversed --json",
+    FAIRSEQ: "--heads=2 --norm-first=yes --standardize-audio=yes --codebook=layer.book",
+    KMEANS: "--features=pretrained.pt --layer=2",
+}
+DEVICES = "--device=cuda:99 --device=cpu,cpu"
+# A command, and options that could not take effect there.
+REFUSED = {
+    GREEDY: f"--lexicon=words --beam=100 --lm-weight=2 --word-score=0 --streams=both --streams=lips {DEVICES}"
+    " --batch-seconds=0 --batch-seconds=nan --lm=",
+    SEARCH: "--beam=0 --lm-weight=nan",
+    "transcribe lips.ckpt a.wav": "--streams=both --streams=lips",
+    UNITS: DEVICES,
+    "units mfcc.book a.wav": "--precision=bf16",
+    FEATURES: f"--layer=3 {DEVICES}",
+    EVALUATE: "--mapping-share=1",
+    SWEEP: f"--clusters=0 --minutes=0 --clusters=9999 --seed=-1 {DEVICES}",
+    NGRAM: "--order=1",
+    EXPORT_LABELS: "--split=a/b",
+    TORCHAUDIO: "--layer=1 --features=mfcc --features= --codebook=layer.book",
+    FAIRSEQ: "--dictionary=letters --codebook=mfcc.book",
+    KMEANS: "--heads=4 --norm-first=no --standardize-audio=no --dictionary=letters --codebook=layer.book",
+    TRANSFORMERS: "--heads=4 --norm-first=no --standardize-audio=no --dictionary=letters",
+}
+NAMES = ["transcribe", "units", "features", "evaluate", "sweep", "ngram", "export", "export-labels", "import"]
+
+
+@pytest.fixture(scope="module")
+def folder(tones, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("options")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        shutil.copytree(tones["valid"], "corpus")
+        labels = LabelSet(shutil.copytree(tones["valid_labels"], "labels"))
+        lines = [
+            f"{each.id} 1 {frame / 50} 0.02 p{unit}\n"
+            for each in labels.read(range(len(labels)))
+            for frame, unit in enumerate(each.units)
+        ]
+        texts = {"phones.ctm": "".join(lines), "fewer.ctm": "".join(lines[:300]), "words": "ab\n"}
+        for name, text in (texts | {"letters": "\n".join(LETTERS), "reversed": "\n".join(LETTERS[::-1])}).items():
+            (folder / name).write_text(text)
+        save_recognizer("model.ckpt")
+        save_recognizer("lips.ckpt", TINY_LIPS)
+        write_audio(folder / "a.wav", chirp(2))
+        write_audio(folder / "b.wav", chirp(2, pitch=900))
+        write_numbered(folder / "video.mp4")
+        write_corpus(folder / "texts", [[np.zeros(400)] * 2], ["a b ab ba", "aba a bab"])
+        torch.save(torchaudio_model(outputs=5).state_dict(), "asr.pth")
+        head = torch.nn.Linear(32, 8).state_dict(prefix="final_proj.") | {"label_embs_concat": torch.randn(7, 8)}
+        save_fairseq("pretrained.pt", model=fairseq_tensors(torchaudio_model()) | head, cfg=fairseq_settings())
+        joblib.dump(KMeans(3, random_state=0).fit(np.random.default_rng(0).normal(size=(20, 32))), "km.bin")
+        hubert("import", "km.bin", "layer.book", "--features=model.ckpt", "--layer=1")
+        hubert("cluster", "corpus", "mfcc.book", "--features=mfcc", "--clusters=4")
+        hubert("ngram", "texts", "lm.arpa")
+        hubert("export", "model.ckpt", "exported")
+    return folder
+
+
+def outcome(folder, *arguments):
+    """What a command prints and writes, and the shape and type of all that its modules compute."""
+    computed = []
+
+    def note(_module, _inputs, output):
+        computed.append((output.shape, output.dtype) if torch.is_tensor(output) else None)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        printed = hubert(*arguments).out
+    written = {path: path.read_bytes() for path in (folder / "out").rglob("*") if path.is_file()}
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    return printed, written, computed
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_option_is_missing_from_the_tables(name):
+    target, positionals, _ = COMMANDS[name]
+    parameters = list(inspect.signature(pkgutil.resolve_name(f"hubert_lightning.{target}")).parameters)
+
+    def tried(table):
+        options = [option for command in table if command.split()[0] == name for option in table[command].split()]
+        return {option[2:].partition("=")[0].replace("-", "_") for option in options}
+
+    # With no GPU, no other device can be chosen.
+    assert tried(TAKE_EFFECT) | (tried(REFUSED) & {"device"}) == {*parameters[positionals:], "json"}
+
+
+@pytest.mark.parametrize("command", TAKE_EFFECT)
+def test_options_take_effect(folder, monkeypatch, command):
+    monkeypatch.chdir(folder)
+    plain = outcome(folder, *command.split())
+    assert outcome(folder, *command.split()) == plain  # or any option would seem to
+    idle = [each for each in TAKE_EFFECT[command].split() if outcome(folder, *command.split(), each) == plain]
+    assert not idle
+
+
+@pytest.mark.parametrize("command", REFUSED)
+def test_options_that_cannot_take_effect_are_refused(folder, monkeypatch, command):
+    monkeypatch.chdir(folder)
+    outcome(folder, *command.split())
+    for option in REFUSED[command].split():
+        refusal(*command.split(), option)
+        assert not (folder / "out").exists(), option
+
+
+def test_a_corpus_that_would_add_nothing_to_a_language_model_is_refused(folder):
+    assert "corpus has no transcripts" in refusal("ngram", folder / "texts", folder / "corpus", folder / "other.arpa")
