@@ -76,13 +76,12 @@ def test_the_run_scores_units_at_both_rates_and_learns_to_recognise(finished):
     assert "left out" not in (folder / "report.html").read_text() and not (folder / "audio/units").exists()
 
 
-@pytest.mark.parametrize("streams", ["lips", "audio", "both"])
+@pytest.mark.parametrize("streams", ["lips", "audio", "both", None])
 def test_it_transcribes_from_either_stream(finished, example, streams):
     video, silent, audio, text = example
-    files = {"lips": [video, silent], "audio": [video, audio], "both": [video, silent, audio]}[streams]
-    lines = list(
-        map(json.loads, hubert("transcribe", finished[0], *files, "--streams", streams, "--json").out.splitlines())
-    )
+    files = {"lips": [video, silent], "audio": [video, audio], "both": [video], None: [video, silent, audio]}[streams]
+    options = ["--streams", streams] if streams else []
+    lines = list(map(json.loads, hubert("transcribe", finished[0], *files, *options, "--json").out.splitlines()))
     assert [line["text"] for line in lines] == [text] * len(files)
     assert 0.3 < lines[0]["words"][-1]["end"] <= 0.96
 

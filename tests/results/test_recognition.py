@@ -147,6 +147,7 @@ def test_two_ranks_unfreeze_the_transformer_together_and_never_the_convolutions(
     trainer = {"devices": 2, "max_steps": 5, "callbacks": [spy("Record")], "checkpoints": {"milestone_steps": 1}}
     model = {
         "init_from": str(tmp_path / "pre"),
+        "encoder": TINY | {"frontend": "waveform"},
         "freeze_steps": 3,
         "weight_decay": 0.1,
         "channel_mask_probability": 0.3,
