@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 HUBERT = [sys.executable, "-m", "hubert_lightning"]
-OFFLINE = {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 Result = TypeVar("Result")
 

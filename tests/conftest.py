@@ -28,6 +28,23 @@ def pytest_runtest_setup(item):
             pytest.skip("it needs a GPU, and `make test-gpu`")
 
 
+@pytest.fixture(scope="module")
+def offline_wandb(tmp_path_factory):
+    """Real wandb, as a user with no login has it. Other tests disable it, to spare its start."""
+    import wandb
+
+    folder = tmp_path_factory.mktemp("wandb")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_MODE", "offline")
+        for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_BASE_URL", "WANDB_PROJECT"):
+            patch.delenv(name, raising=False)
+        for name in ("NETRC", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+            patch.setenv(name, str(folder / name))
+        wandb.teardown()  # it reads its settings once
+        yield
+        wandb.teardown()
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "HUBERT_TEST_DATA" not in os.environ:

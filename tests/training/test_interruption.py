@@ -4,11 +4,15 @@ import resource
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
+import yaml
+from slurm_cluster import wait_until
 from spies import packs
 from support import (
     HUBERT,
+    TINY_RECIPE,
     assert_same_weights,
     files_under,
     fit_arguments,
@@ -18,9 +22,12 @@ from support import (
     spy,
     weights,
 )
+from wandb_files import history
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.training.checkpoints import saved_checkpoints
+
+pytestmark = pytest.mark.usefixtures("offline_wandb")
 
 TWO_RANKS = {
     "data": {"workers": 2, "batch_seconds": 32},
@@ -33,7 +40,7 @@ def watched(*spies):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tones, tmp_path_factory):
+def undisturbed(offline_wandb, tones, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
     hubert_process(*fit_arguments(tones, folder, TWO_RANKS, watched()))
     return folder
@@ -41,11 +48,13 @@ def undisturbed(tones, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 def test_a_signal_to_every_process_saves_once_and_resuming_is_exact(tones, undisturbed, tmp_path, name):
-    interrupt = spy("Interrupt", step=4, micro_batch=1, name=name, everyone=True)
+    interrupt = {"class_path": "job_spies.SignalTheJob", "init_args": {"step": 4, "micro_batch": 1, "name": name}}
     stopped = hubert_process(*fit_arguments(tones, tmp_path, TWO_RANKS, watched(interrupt)), fails=True)
     assert time.time() - float((tmp_path / "signalled").read_text()) < 15
     assert stopped.code == 128 + getattr(signal, name)
     assert files_under(tmp_path / "checkpoints") == ["step-0000005.ckpt"] and not (tmp_path / "model.ckpt").exists()
+    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 1  # rank 0's alone
+    assert [row["trainer/global_step"] for row in history(tmp_path) if "train/loss" in row][:4] == [1, 2, 3, 4]
     if name == "SIGTERM":
         hubert_process(*fit_arguments(tones, tmp_path, TWO_RANKS, watched()))
         assert packs(tmp_path) == packs(undisturbed)
@@ -116,6 +125,21 @@ def test_sigkill_during_a_save_leaves_the_previous_checkpoint(tones, tmp_path, a
     assert killed.code == -signal.SIGKILL and any(tmp_path.rglob("*.partial"))
     assert "Continuing from step 2" in hubert(*fit_arguments(tones, tmp_path)).err
     assert not any(tmp_path.rglob("*.partial"))
+
+
+def test_a_killed_rank_of_a_local_run_leaves_its_cause_and_no_process(speech, tmp_path):
+    (tmp_path / "tiny.yaml").write_text(
+        yaml.safe_dump(TINY_RECIPE | {"rounds": {"round1": TINY_RECIPE["rounds"]["round1"]}})
+    )
+    sources = ["--train", speech / "valid", "--valid", speech / "valid", "--prepare.workers=1"]
+    command = ["run", tmp_path / "tiny.yaml", *sources, "--out", tmp_path / "run"]
+    message = refusal(*command, "--trainer.devices=2", "--trainer.callbacks=[{class_path: job_spies.KillRankZero}]")
+    assert "round1.train was killed by SIGKILL" in message and "memory" in message and "data.workers" in message
+    (row,) = (row for row in hubert("status", tmp_path / "run", "--json").json if row["state"] == "failed")
+    assert row["cause"] in message
+    other = Path("/proc", (tmp_path / "run" / "round1" / "other-rank").read_text(), "cmdline")
+    wait_until(lambda: not other.exists() or not other.read_bytes(), 5)
+    hubert(*command, "--data.workers=0")
 
 
 def test_a_full_disk_is_a_loud_error(tones, tmp_path, at_step_two):

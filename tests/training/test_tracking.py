@@ -1,62 +1,165 @@
-"""Real wandb, offline."""
+"""Real wandb, offline or against a server on loopback."""
 
+import gzip
 import json
-import struct
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
+import torch
+import wandb
 import yaml
-from support import TINY_RECIPE, fit_arguments, hubert, spy
-from wandb.proto.wandb_internal_pb2 import Record
+from job_spies import descendants
+from support import TINY_RECIPE, fit_arguments, hubert, refusal, spy
+from wandb_files import history, records
 
+from hubert_lightning.training import wandb_run
 from hubert_lightning.training.dashboard import BARS, CURVES, workspace
+from hubert_lightning.training.monitor import peak_flops
 from hubert_lightning.training.tracking import WandbConfig, read_metrics
 
-BLOCK, HEADER = 32_768, 7
+KEY = "0" * 40
+RUN = {"id": "1", "name": "run", "project": {"id": "1", "name": "project", "entity": {"id": "1", "name": "team"}}}
+ANSWERS = {"viewer": {"id": "1", "entity": "team"}, "upsertBucket": {"bucket": RUN}, "createRunFiles": {"files": []}}
 
 
 @pytest.fixture(autouse=True)
-def no_login(monkeypatch, tmp_path):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    for name in ("NETRC", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+def no_login(offline_wandb, monkeypatch, tmp_path):
+    for name in ("NETRC", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.chdir(tmp_path)
+    wandb.teardown()
 
 
-def records(folder, kind):
-    for path in sorted(folder.rglob("offline-run-*/*.wandb")):
-        data, place, pending = path.read_bytes(), HEADER, b""
-        while place + HEADER <= len(data):
-            if BLOCK - place % BLOCK < HEADER:
-                place += BLOCK - place % BLOCK
-                continue
-            _, length, part = struct.unpack_from("<IHB", data, place)
-            pending, place = pending + data[place + HEADER : place + HEADER + length], place + HEADER + length
-            if part in (1, 4):
-                record, pending = Record.FromString(pending), b""
-                if record.HasField(kind):
-                    yield getattr(record, kind)
+@pytest.fixture
+def server(monkeypatch):
+    """Answers with 503 unless `is_up`. wandb's own settings are left to choose the mode."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.server.requests.append(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+            if not self.server.is_up:
+                return self.send_error(503)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"data": ANSWERS}).encode())
+
+        do_GET = do_PUT = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.is_up, server.url = [], False, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        yield server
+        server.shutdown()
 
 
-def history(folder):
-    return [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item}
-        for row in records(folder, "history")
-    ]
+@pytest.fixture
+def one_round(speech, tmp_path):
+    recipe = TINY_RECIPE | {"rounds": {"round1": TINY_RECIPE["rounds"]["round1"]}}
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(recipe))
+    sources = ["--train", speech / "valid", "--valid", speech / "valid", "--prepare.workers=1"]
+    return ["run", tmp_path / "tiny.yaml", *sources, "--out", tmp_path / "run"]
 
 
-def test_the_mode_follows_the_login(monkeypatch, tmp_path):
-    monkeypatch.delenv("WANDB_MODE")
+def wandb_command(*arguments):
+    subprocess.run([sys.executable, "-m", "wandb", *arguments], check=True, capture_output=True)
+
+
+def test_the_mode_follows_the_login_and_its_host(server, monkeypatch, tones, tmp_path):
     assert WandbConfig().resolved_mode() == "offline"
-    (tmp_path / "NETRC").write_text("machine api.wandb.ai login user password none\n")
-    assert WandbConfig().resolved_mode() == "online"
+    log = hubert(*fit_arguments(tones, tmp_path / "fit"), "--trainer.wandb.mode=online").err
+    assert f"no login for {server.url}" in log and "wandb sync" in log
+    assert "Run `wandb login`" in refusal("dashboard", "--entity", "team")
+    assert not server.requests
+
+    wandb_command("login", "--no-verify", "--host", server.url, KEY)
+    monkeypatch.delenv("WANDB_BASE_URL")
+    wandb.teardown()
+    assert WandbConfig().resolved_mode() == "online" and wandb_run.job_variables() == {"WANDB_BASE_URL": server.url}
 
 
-def test_restarts_keep_one_id_and_lose_no_point(tones, tmp_path, monkeypatch):
-    monkeypatch.delenv("WANDB_MODE")  # as on a compute node with no login
+def test_after_wandb_offline_no_stage_or_job_goes_online(server, one_round, monkeypatch, tmp_path):
+    wandb_command("offline")  # which holds for this directory, and stages run in another
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    hubert(*one_round, "--slurm", "example", "--site.nodes=1", "--site.gpus=0", "--dry-run")
+    scripts = [path.read_text() for path in tmp_path.rglob("*.sbatch")]
+    assert scripts and all("export WANDB_MODE=offline\n" in script and KEY not in script for script in scripts)
+    wandb.teardown()
+    hubert(*one_round)
+    assert "WANDB_MODE=online" in refusal("dashboard", "--entity", "team")
+    assert not server.requests and any("train/loss" in row for row in history(tmp_path))
+
+
+def test_only_the_first_stage_waits_for_a_server_that_is_down(server, one_round, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "1")
+    monkeypatch.setattr(wandb_run, "HURRIED_SECONDS", 2)
+    log = hubert(*one_round).err
+    stages = [row["stage"] for row in hubert("status", tmp_path / "run", "--json").json if row["stage"] != "report"]
+    assert server.requests and log.count("could not go online") == 1
+    assert {run.display_name for run in records(tmp_path, "run")} == set(stages)
+
+    (tmp_path / "run" / "round1" / "model.ckpt").unlink()
+    assert "failed in an earlier stage" in hubert("stage", tmp_path / "run", "round1.train").err  # as a job would
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+def test_training_ends_well_when_wandb_dies_or_hangs(tones, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(wandb_run, "FINISH_SECONDS", 1)
+    monkeypatch.setattr(wandb_run, "HURRIED_SECONDS", 1)
+    harm = {"class_path": "job_spies.SignalWandb", "init_args": {"step": 1, "name": name}}
+    settings = {"trainer": {"wandb": {"upload_model": True, "upload_audio": True}, "callbacks": [harm]}}
+    try:
+        assert "wandb did not finish" in hubert(*fit_arguments(tones, tmp_path / "fit", settings)).err
+        hubert(*fit_arguments(tones, tmp_path / "next"))
+    finally:
+        for pid, program in descendants(os.getpid()).items():
+            if program == "wandb-core":
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+    assert (tmp_path / "fit" / "model.ckpt").exists()
+    for rows in (read_metrics(tmp_path / "fit"), history(tmp_path / "next")):
+        assert sum("train/loss" in row for row in rows) == 4
+
+
+def test_settings_that_wandb_rejects_neither_stop_a_stage_nor_send_it_online(server, one_round, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setenv("WANDB_MODE", "ofline")
+    assert "Going on without wandb" in hubert(*one_round).err and not server.requests
+    assert (tmp_path / "run" / "report.html").exists() and wandb_run.job_variables() == {"WANDB_MODE": "disabled"}
+
+
+def test_with_a_login_the_metrics_reach_the_server(server, tones, monkeypatch, tmp_path):
+    server.is_up = True
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    log = hubert(*fit_arguments(tones, tmp_path / "fit")).err
+    assert "wandb sync" not in log and any(b"train/loss" in body for body in server.requests), log
+
+
+@pytest.mark.parametrize(("card", "tflops"), [("L4", 121), ("L40S", 362), ("H100 NVL", 835), ("H100 80GB HBM3", 989)])
+def test_utilisation_is_against_the_cards_own_dense_rate(card, tflops):
+    with mock.patch("torch.cuda.get_device_name", return_value=f"NVIDIA {card}"):
+        assert peak_flops.__wrapped__(torch.device("cuda"), torch.bfloat16) == 1e12 * tflops
+
+
+def test_restarts_keep_one_id_and_lose_no_point(tones, tmp_path, server):
     for step in (1, 3, 99):
         settings = {"trainer": {"max_steps": 6, "callbacks": [spy("Interrupt", step=step, name="SIGTERM")]}}
         assert "wandb sync" in hubert(*fit_arguments(tones, tmp_path / "fit", settings), fails=step < 6).err
-    assert len({run.run_id for run in records(tmp_path, "run")}) == 1
+    assert len({run.run_id for run in records(tmp_path, "run")}) == 1 and not server.requests
+    assert all(run.resume for run in records(tmp_path, "run"))  # or each part would replace the last on syncing
     for rows in (history(tmp_path), read_metrics(tmp_path / "fit")):
         assert [row["trainer/global_step"] for row in rows if "train/loss" in row] == [1, 2, 3, 4, 5, 6]
     assert not list(records(tmp_path, "artifact")) and not any("valid/audio" in row for row in history(tmp_path))

@@ -2,11 +2,10 @@
 
 import json
 import logging
-import os
 import signal
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,18 @@ import safetensors
 from hubert_lightning.corpus.writer import Part
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write, remove_partials, sole_writer, write_text
-from hubert_lightning.pipeline.stages import SHARDED, Run, Stage
+from hubert_lightning.pipeline.code_record import require_recorded_code
+from hubert_lightning.pipeline.stages import Run, Stage
 from hubert_lightning.progress import Progress
 from hubert_lightning.ranks import launch_rank
 from hubert_lightning.settings import merged
-from hubert_lightning.signals import received_signals
-from hubert_lightning.slurm import requeue_if_due
+from hubert_lightning.slurm import requeue_if_due, requeueing_on
+from hubert_lightning.training import wandb_run
 
 log = logging.getLogger(__name__)
 
 ERROR_FILE, PROGRESS_FILE, LOG_FILE = "error.txt", "progress.json", "log.txt"
+WANDB_FALLBACK_FILE = "stages/wandb-fallback.txt"
 
 
 def stage(
@@ -44,24 +45,24 @@ def stage(
     """
     run = Run.open(folder)
     chosen = run.stage(name)
-    if chosen.kind in SHARDED:
-        signal.signal(signal.SIGUSR1, _requeue_now)
-        if signal.SIGUSR1 in received_signals:
-            _requeue_now()
     resources = {"devices": devices, "num_nodes": nodes} if devices else {}
-    execute(run, chosen, Part(task, tasks) if tasks else None, resources)
-
-
-def _requeue_now(*_: Any) -> None:
-    """Finished shards are safe, so there is nothing to save."""
-    requeue_if_due(time_is_up=True)
-    os._exit(128 + signal.SIGUSR1)
+    # The Trainer takes these signals over once it has something to save. It acts on an early SIGUSR1 after one update.
+    with requeueing_on([signal.SIGTERM] if chosen.kind == "train" else [signal.SIGTERM, signal.SIGUSR1]):
+        try:
+            execute(run, chosen, Part(task, tasks) if tasks else None, resources)
+        except SystemExit as stop:
+            if stop.code == 128 + signal.SIGTERM and run.is_done(chosen):  # it came in the last update
+                requeue_if_due(time_is_up=False)
+            raise
 
 
 def execute(run: Run, stage: Stage, part: Part | None = None, resources: dict[str, int] | None = None) -> None:
     if run.is_done(stage) and stage.kind != "report":
         return
-    with _recording(run.notes(stage), part), chdir(run.folder):
+    logs = part is None and stage.kind != "report" and launch_rank() == 0
+    tracking = wandb_run.for_stage(run.folder / WANDB_FALLBACK_FILE) if logs else nullcontext()
+    with _recording(run.notes(stage), part), tracking, chdir(run.folder):
+        require_recorded_code(run)
         results = [_call(run, stage, arguments, part, resources or {}) for arguments in stage.calls]
         if part is None and stage.kind not in ("train", "report"):
             _track(run, stage, results)

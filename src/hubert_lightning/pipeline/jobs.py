@@ -9,6 +9,7 @@ from hubert_lightning import slurm
 from hubert_lightning.files import fingerprint
 from hubert_lightning.pipeline.site import Resources, Site, resources_for
 from hubert_lightning.pipeline.stages import SHARDED, Run, Stage
+from hubert_lightning.training.wandb_run import job_variables
 
 JOB_FILE = "job.txt"
 ENDED = (
@@ -92,11 +93,11 @@ def script(
         "--open-mode=append",
         "--requeue",
     ]
-    launch = (
-        f"exec srun --cpus-per-task={resources.cpus} --kill-on-bad-exit {shlex.quote(resources.python)} {arguments}"
-    )
+    # Without --export=ALL, a job submitted with --export=NONE would keep what `setup` sets from Python.
+    srun = f"srun --export=ALL --cpus-per-task={resources.cpus} --kill-on-bad-exit"
     lines = ["#!/bin/bash", *(f"#SBATCH {option}" for option in (*options, *resources.sbatch)), "", "set -e"]
-    return "\n".join([*lines, *resources.setup, launch, ""])
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in job_variables().items()]
+    return "\n".join([*lines, *resources.setup, f"exec {srun} {shlex.quote(resources.python)} {arguments}", ""])
 
 
 def queue(run: Run) -> dict[str, list[QueueEntry]]:
@@ -105,10 +106,10 @@ def queue(run: Run) -> dict[str, list[QueueEntry]]:
         return {}
     names = ",".join(name for stage in run.stages for name in job_names(run, stage))
     listing = slurm.call(
-        "squeue", "--noheader", "--states=all", f"--name={names}", "--sort=V,i", "--format=%j|%F|%T|%r"
+        "squeue", "--all", "--noheader", "--states=all", f"--name={names}", "--sort=V,i", "--format=%j|%F|%T|%r"
     )
     entries: dict[str, list[QueueEntry]] = {}
-    for name, *fields in (line.split("|", 3) for line in listing.splitlines()):
+    for name, *fields in (line.split("|", 3) for line in listing.splitlines() if "|" in line):
         entries.setdefault(name, []).append(QueueEntry(*fields))
     newest = {name: max((each.is_active, int(each.id)) for each in found)[1] for name, found in entries.items()}
     return {name: [each for each in found if int(each.id) == newest[name]] for name, found in entries.items()}

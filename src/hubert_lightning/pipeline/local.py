@@ -8,13 +8,17 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import torch
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.pipeline.execute import LOG_FILE, execute
+from hubert_lightning.files import write_text
+from hubert_lightning.pipeline.code_record import CODE_FILE
+from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, WANDB_FALLBACK_FILE, execute
 from hubert_lightning.pipeline.stages import Run, Stage
 from hubert_lightning.signals import STOP_SIGNALS
+from hubert_lightning.slurm import own_job, requeueing_on
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +27,13 @@ PR_SET_PDEATHSIG = 1
 
 def run_locally(run: Run) -> None:
     os.environ.pop("SLURM_NTASKS", None)  # inside a user's own job, Lightning must still start its ranks itself
+    for name in (CODE_FILE, WANDB_FALLBACK_FILE):  # they hold for one submission
+        (run.folder / name).unlink(missing_ok=True)
+    with requeueing_on([signal.SIGTERM, signal.SIGUSR1] if own_job() else []):
+        _run_stages(run)
+
+
+def _run_stages(run: Run) -> None:
     for number, stage in enumerate(run.stages, 1):
         if run.is_done(stage) and stage.kind != "report":
             continue
@@ -57,17 +68,46 @@ def local_devices(stage: Stage) -> int:
 def _in_new_process(run: Run, stage: Stage) -> None:
     """Lightning starts each further rank by repeating the command line, so that must be the one stage."""
     command = [sys.executable, "-m", "hubert_lightning", "stage", str(run.folder), stage.name]
+    error_file, stops = run.notes(stage) / ERROR_FILE, []
+    error_file.unlink(missing_ok=True)
+
+    def pass_on(number: int, _frame: object) -> None:
+        stops.append(number)
+        child.send_signal(number)
+
     with subprocess.Popen(
         command, preexec_fn=_die_with_parent if sys.platform == "linux" else None, process_group=0
     ) as child:
-        before = {number: signal.signal(number, lambda number, _: child.send_signal(number)) for number in STOP_SIGNALS}
+        before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
         code = child.wait()
         for number, handler in before.items():
             signal.signal(number, handler)
     if code < 0:
-        raise UserError(f"{stage.name} was killed by {signal.Signals(-code).name}. Run the same command to continue.")
-    if code or not run.is_done(stage):
-        raise SystemExit(code or 1)
+        with suppress(ProcessLookupError):  # the other ranks would hold their GPUs until they timed out
+            os.killpg(child.pid, signal.SIGKILL)
+    if code < 0 and -code in stops:
+        raise SystemExit(128 - code)
+    if code < 0 or (code == 0 and not run.is_done(stage)):
+        if not error_file.exists():  # where a rank has failed, Lightning kills the others
+            write_text(error_file, _likely_cause(stage, code))
+        raise UserError(error_file.read_text())
+    if code:  # the child has said why
+        raise SystemExit(code)
+
+
+def _likely_cause(stage: Stage, code: int) -> str:
+    if code == 0:
+        return f"{stage.name} ended without its model. Run the same command to continue."
+    if code == -signal.SIGKILL:
+        cause = "Most often the machine's memory has run out: free some, or lower data.workers."
+    elif code == -signal.SIGBUS:
+        cause = "Most often /dev/shm is full: enlarge it, or lower data.workers."
+    else:
+        cause = "`hubert doctor` checks the drivers and kernels."
+    return (
+        f"A process of {stage.name} was killed by {signal.Signals(-code).name}. {cause} "
+        "Running the command again continues from the last checkpoint."
+    )
 
 
 def _die_with_parent() -> None:

@@ -1,5 +1,6 @@
 """A SLURM site: where jobs go, and what each kind of stage asks for."""
 
+import shlex
 import sys
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
@@ -7,6 +8,9 @@ from typing import Any, get_args
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.stages import Kind, Stage
 from hubert_lightning.settings import build, find_settings, merged, read_settings
+
+# A run's jobs are found by their names, on the cluster that they were submitted from, and are not waited for.
+OWN_OPTIONS = ("--job-name", "-J", "--array", "-a", "--clusters", "--cluster", "-M", "--wait", "-W")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,13 @@ class Resources:
         for value in (self.partition, self.account, self.time, self.gpu_type, self.memory, *self.sbatch):
             if "\n" in str(value):
                 raise UserError(f"The site's setting {value!r} must be one line.")
+        for line in self.sbatch:
+            try:
+                words = shlex.split(line, comments=True)
+            except ValueError:
+                raise UserError(f"The site's sbatch option {line!r} has a quote that is not closed.") from None
+            if any(word.partition("=")[0] in OWN_OPTIONS or word[:2] in OWN_OPTIONS for word in words):
+                raise UserError(f"With {line}, a run's jobs could not be followed. Take it out of the site's `sbatch`.")
 
     @property
     def tasks_per_node(self) -> int:

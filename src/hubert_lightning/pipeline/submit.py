@@ -8,7 +8,8 @@ from pathlib import Path
 from hubert_lightning import slurm
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import write_text
-from hubert_lightning.pipeline.execute import ERROR_FILE
+from hubert_lightning.pipeline.code_record import record_code
+from hubert_lightning.pipeline.execute import ERROR_FILE, WANDB_FALLBACK_FILE
 from hubert_lightning.pipeline.jobs import JOB_FILE, Job, QueueEntry, active_jobs, jobs_of, queue
 from hubert_lightning.pipeline.site import Site
 from hubert_lightning.pipeline.stages import Run
@@ -33,10 +34,12 @@ def submit(run: Run, site: Site) -> None:
     jobs = write_scripts(run, site)
     for job in jobs:  # so that impossible resources are refused before anything is queued
         try:
-            slurm.call("sbatch", "--test-only", f"--chdir={run.folder}", str(job.path))
+            slurm.sbatch(job.path, "--test-only", f"--chdir={run.folder}")
         except UserError as error:
             raise UserError(f"SLURM would not accept {job.path}, so check the site. {error}") from None
     known, chain_is_new = _settled_queue(run), False
+    record_code(run)
+    (run.folder / WANDB_FALLBACK_FILE).unlink(missing_ok=True)
     previous: list[str] = []
     for job, following in zip_longest(jobs, jobs[1:]):
         entries = known.get(job.name, [])
@@ -53,7 +56,7 @@ def submit(run: Run, site: Site) -> None:
         (run.notes(job.stage) / ERROR_FILE).unlink(missing_ok=True)
         (run.notes(job.stage) / JOB_FILE).touch()
         after = [f"--dependency=afterok:{':'.join(previous)}", "--kill-on-invalid-dep=yes"] if previous else []
-        answer = slurm.call("sbatch", "--parsable", f"--chdir={run.folder}", *after, str(job.path))
+        answer = slurm.sbatch(job.path, "--parsable", f"--chdir={run.folder}", *after)
         previous, chain_is_new = [answer.split(";")[0]], True
         write_text(run.notes(job.stage) / JOB_FILE, previous[0])
 

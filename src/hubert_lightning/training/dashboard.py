@@ -3,7 +3,7 @@
 from typing import Any
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.training.tracking import STEP_KEY
+from hubert_lightning.training.wandb_run import STEP_KEY, has_login, user_mode, user_settings
 
 # Sections, their panels, and each panel's keys.
 CURVES = {
@@ -61,4 +61,13 @@ def dashboard(entity: str, project: str = "hubert-lightning") -> str:
         entity: The team or user that owns the project.
         project: The project.
     """
-    return workspace(entity, project).save().url
+    if (mode := user_mode()) in ("offline", "disabled"):
+        raise UserError(f"wandb is set to {mode}. To save the dashboard all the same, put WANDB_MODE=online first.")
+    try:
+        if not has_login():
+            raise UserError(f"wandb has no login for {user_settings().base_url}. Run `wandb login`.")
+        return workspace(entity, project).save().url
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"wandb could not save the dashboard to {entity}/{project}: {error}") from error

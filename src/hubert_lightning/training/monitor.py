@@ -7,16 +7,34 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.fabric.utilities.throughput import get_available_flops
 
 from hubert_lightning.progress import Progress
+
+# Dense bf16 rates, by a card's whole name. Lightning's table matches parts of names, so that it takes an L40S for an
+# L4, and some of its rates are the sparse ones. A MIG slice has a longer name, and so is measured.
+DATA_SHEET_TFLOPS = {
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA A100-PCIE-40GB": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA A40": 150,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H100 NVL": 835,
+    "NVIDIA H200": 989,
+    "NVIDIA H200 NVL": 835,
+    "NVIDIA L4": 121,
+    "NVIDIA L40": 181,
+    "NVIDIA L40S": 362,
+}
 
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The data sheet's rate for a known GPU, and otherwise the best of a few matrix products."""
-    if device.type == "cuda" and (listed := get_available_flops(device, dtype)):
-        return listed
+    """The data sheet's rate for bf16 on a known GPU, and otherwise the best of a few matrix products."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    if dtype == torch.bfloat16 and name in DATA_SHEET_TFLOPS:
+        return 1e12 * DATA_SHEET_TFLOPS[name]
     size = 8192 if device.type == "cuda" else 1024
     matrix, durations = torch.ones(size, size, dtype=dtype, device=device), []
     for _ in range(4):

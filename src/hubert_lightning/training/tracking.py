@@ -1,36 +1,28 @@
 """Where metrics go: always to a local file, and to wandb, offline unless the user is logged in."""
 
 import json
-import logging
-import netrc
-import os
-import secrets
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urlparse
 
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from hubert_lightning.files import write_json, write_text
+from hubert_lightning.files import write_json
 from hubert_lightning.frames import SAMPLE_RATE
-
-log = logging.getLogger(__name__)
+from hubert_lightning.training.wandb_run import STEP_KEY, WandbRun, has_login, user_mode
 
 METRICS_FILE = "metrics.jsonl"
 CLIPS = 4
-STEP_KEY = "trainer/global_step"
 
 
 @dataclass(frozen=True)
 class WandbConfig:
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` follows WANDB_MODE, and otherwise is online only with a login."""
+    """`auto` follows wandb's own settings, such as WANDB_MODE and `wandb offline`, and is offline without a login."""
     project: str | None = None
-    """By default WANDB_PROJECT, or hubert-lightning."""
+    """By default the one in wandb's own settings, or hubert-lightning."""
     entity: str | None = None
     """The team or user. By default wandb's own choice."""
     group: str | None = None
@@ -45,26 +37,17 @@ class WandbConfig:
     def resolved_mode(self) -> str:
         if self.mode != "auto":
             return self.mode
-        return os.environ.get("WANDB_MODE") or ("online" if _has_login() else "offline")
-
-
-def _has_login() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+        mode = user_mode()
+        return mode if mode in ("offline", "disabled") or has_login() else "offline"
 
 
 class Tracker(Logger):
-    """A folder has one wandb run, whose id survives restarts."""
+    """Only rank 0 logs."""
 
     def __init__(self, folder: Path, config: WandbConfig) -> None:
         super().__init__()
         self.folder, self.config = folder, config
-        self._run: Any = None
+        self._wandb: WandbRun | None = None
         self._has_audio = False
 
     @property
@@ -84,16 +67,14 @@ class Tracker(Logger):
         return str(self.folder)
 
     @property
+    @rank_zero_only
     def experiment(self) -> Any:
-        """The wandb run, or None where it is disabled."""
-        if self._run is None and self.config.resolved_mode() != "disabled":
-            self._run = self._start(self.config.resolved_mode())
-        return self._run
+        """The wandb run, or None where there is none. Errors in your own calls to it are yours to catch."""
+        return self._started().run
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        if self.experiment:
-            self.experiment.config.update(params, allow_val_change=True)
+        self._started().send(lambda run: run.config.update(params, allow_val_change=True))
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -101,74 +82,56 @@ class Tracker(Logger):
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / METRICS_FILE).open("a") as file:
             file.write(json.dumps(row) + "\n")
-        if self.experiment:
-            self.experiment.log(row)  # with `step=`, wandb would drop the steps repeated after a crash
+        self._started().send(lambda run: run.log(row))  # with `step=`, wandb would drop steps repeated after a crash
 
     @rank_zero_only
     def log_table(self, key: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
         write_json(
             self.folder / f"{key.replace('/', '-')}.json", [dict(zip(columns, row, strict=True)) for row in rows]
         )
-        if self.experiment:
+
+        def log(run: Any) -> None:
             import wandb
 
-            self.experiment.log({STEP_KEY: step, key: wandb.Table(list(columns), rows)})
+            run.log({STEP_KEY: step, key: wandb.Table(list(columns), rows)})
+
+        self._started().send(log)
 
     @rank_zero_only
     def offer_audio(self, clips: Mapping[str, Any], step: int) -> None:
         """Uploaded once, and only on request."""
-        if self.config.upload_audio and not self._has_audio and self.experiment:
+        if not self.config.upload_audio or self._has_audio:
+            return
+        # Copied, because the loader uses a batch's buffer again.
+        copies = {name: clip.cpu().numpy().copy() for name, clip in list(clips.items())[:CLIPS]}
+
+        def log(run: Any) -> None:
             import wandb
 
-            audio = [wandb.Audio(clip.cpu().numpy(), SAMPLE_RATE, name) for name, clip in list(clips.items())[:CLIPS]]
-            self.experiment.log({STEP_KEY: step, "valid/audio": audio})
-            self._has_audio = True
+            audio = [wandb.Audio(clip, SAMPLE_RATE, name) for name, clip in copies.items()]
+            run.log({STEP_KEY: step, "valid/audio": audio})
+
+        self._started().send(log)
+        self._has_audio = True
 
     @rank_zero_only
     def log_file(self, path: Path, kind: str) -> None:
-        if self.experiment:
-            self.experiment.log_artifact(str(path), name=f"{path.stem}-{self.experiment.id}", type=kind)
+        path = path.absolute()
+        self._started().send(
+            lambda run: run.log_artifact(str(path), name=f"{path.stem}-{run.id}", type=kind), path.stat().st_size
+        )
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
-        if self._run is not None:
-            if status == "preempted":
-                self._run.mark_preempting()
-            self._run.finish(exit_code=int(status != "success"))
-            self._run = None
+        if self._wandb:
+            run, self._wandb = self._wandb, None
+            run.finish(status)
 
-    def _start(self, mode: str) -> Any:
-        if mode != "online":
-            os.environ["WANDB_ERROR_REPORTING"] = "false"  # nothing may leave the machine
-        import wandb
-
-        id_file = self.folder / "wandb-id.txt"
-        if not id_file.exists():
-            write_text(id_file, secrets.token_hex(6))
-        try:
-            run = wandb.init(
-                id=id_file.read_text(),
-                resume="allow" if mode == "online" else None,
-                mode=mode,  # type: ignore[arg-type]
-                dir=self.folder,
-                project=self.config.project or os.environ.get("WANDB_PROJECT", "hubert-lightning"),
-                entity=self.config.entity,
-                group=self.config.group,
-                name=self.config.name,
-                reinit="create_new",
-                settings=wandb.Settings(
-                    silent=mode != "online", console="off", init_timeout=30, finish_timeout=60, save_code=False
-                ),
-            )
-        except wandb.errors.Error as error:
-            if mode != "online":
-                raise
-            log.warning("wandb cannot be reached: %s", error)
-            return self._start("offline")
-        if mode == "offline":
-            log.info("wandb is offline. To upload: wandb sync %s", shlex.quote(str(Path(run.dir).parent)))
-        run.define_metric("*", step_metric=STEP_KEY)
-        return run
+    def _started(self) -> WandbRun:
+        if self._wandb is None:
+            names = {name: getattr(self.config, name) for name in ("project", "entity", "group", "name")}
+            self._wandb = WandbRun(self.folder.absolute(), self.config.resolved_mode, **names)
+        return self._wandb
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
