@@ -69,6 +69,7 @@ def _configuration(folder):
     for node, port in zip(NODES, ports, strict=True):
         lines.append(f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=8 RealMemory=8000")
     lines.append("PartitionName=shared Nodes=ALL Default=YES PriorityTier=1")
+    lines.append("PartitionName=secret Nodes=ALL Hidden=YES")
     lines.append("PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF")
     return "\n".join([*lines, ""])
 
@@ -103,4 +104,4 @@ def running():
             yield
         finally:
             ask("scancel", f"--user={getpass.getuser()}")
-            wait_until(lambda: not ask("squeue", "--noheader"), 60)
+            wait_until(lambda: not ask("squeue", "--all", "--noheader"), 60)

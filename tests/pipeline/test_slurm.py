@@ -1,6 +1,9 @@
+import json
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,9 +17,28 @@ from hubert_lightning.training.checkpoints import saved_checkpoints
 
 SITE = {"partition": "shared", "time": "0:20:00", "gpus": 0, "cpus": 1, "nodes": 2, "array": 2, "warning_seconds": 10}
 
+# Stands in for `python -m hubert_lightning`. The first time, it waits before it writes a shard.
+HESITANT = f"""#!{sys.executable}
+import os, pathlib, sys, time
+from hubert_lightning.cli import main
+from hubert_lightning.corpus.writer import ShardWriter
+
+marker, write = pathlib.Path(os.environ["SET_BY_SETUP"]), ShardWriter.write
+
+def wait_and_write(*arguments, **options):
+    if not marker.exists():
+        marker.write_text(os.environ["SLURM_ARRAY_JOB_ID"])
+        time.sleep(100)
+    return write(*arguments, **options)
+
+ShardWriter.write = wait_and_write
+del sys.argv[1:3]
+main()
+"""
+
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster():
+def cluster(offline_wandb):
     if not slurm_cluster.is_installed() and "CI" not in os.environ:
         pytest.skip("Slurm is not installed")
     with slurm_cluster.running():
@@ -50,40 +72,63 @@ def wait_for(folder, path):
     wait_until(there, 300)
 
 
-def test_a_chain_survives_preemption_and_the_time_limit_bit_for_bit(command, tmp_path):
+def preempt(grace_seconds):
+    subprocess.run(["scontrol", "update", "PartitionName=shared", f"GraceTime={grace_seconds}"], check=True)
+    subprocess.run(
+        ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"], check=True
+    )
+
+
+def test_a_chain_survives_preemption_grace_times_and_the_time_limit_bit_for_bit(command, tmp_path):
     folder = tmp_path / 'my run\'s $(touch x) "folder"'
-    pause = f"--rounds.round1.trainer.callbacks={yaml.safe_dump([spy('Pause', steps=[2, 5])], default_flow_style=True)}"
-    submit = [*command, "--out", folder, "--slurm", tmp_path / "site.yaml", pause, "--json"]
+    pauses = yaml.safe_dump([spy("Pause", steps=[1, 3, 5])], default_flow_style=True)
+    (tmp_path / "python").write_text(HESITANT)
+    (tmp_path / "python").chmod(0o755)
+    prepare = {
+        "python": str(tmp_path / "python"),
+        "sbatch": ["--export=NONE"],
+        "setup": [f"export SET_BY_SETUP={tmp_path / 'preparing'}"],
+        "array": 1,
+    }
+    site = yaml.safe_load((tmp_path / "site.yaml").read_text()) | {"stages": {"prepare": prepare}}
+    (tmp_path / "site.yaml").write_text(yaml.safe_dump(site))
+    submit = [*command, "--out", folder, "--slurm", tmp_path / "site.yaml", "--json"]
+    submit.append(f"--rounds.round1.trainer.callbacks={pauses}")
     jobs = [row["job"] for row in hubert(*submit).json]
     queued = set(ask("squeue", "--noheader", "--format=%F"))
     assert [row["job"] for row in hubert(*submit).json] == jobs  # nothing is submitted twice
     assert set(ask("squeue", "--noheader", "--format=%F")) <= queued
     assert "has jobs on SLURM" in refusal(*command, "--out", folder)
+    wait_for(folder, tmp_path / "preparing")
+    preempt(grace_seconds=300)
     hubert(*command, "--out", tmp_path / "undisturbed", "--trainer.devices=2")
 
-    wait_for(folder, folder / "round1" / "paused-2")
+    wait_for(folder, folder / "round1" / "paused-1")
     job = states(folder)["round1.train"]
     assert job["state"] == "running" and states(folder)["round2.train"]["state"] == "queued"
-    subprocess.run(
-        ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"], check=True
-    )
+    preempt(grace_seconds=0)
+    wait_for(folder, folder / "round1" / "paused-3")
+    preempt(grace_seconds=300)
     wait_for(folder, folder / "round1" / "paused-5")
     subprocess.run(["scancel", "--signal=USR1", job["job"]], check=True)  # what --signal sends before the time limit
     wait_for(folder, folder / "report.html")
 
     log = (folder / "stages" / "round1.train" / "log.txt").read_text()
-    assert (
-        "SIGTERM: saved step 3" in log and "SIGUSR1: saved step 6" in log and log.count("set up for round1.train") == 3
-    )
+    assert all(saved in log for saved in ("SIGTERM: saved step 2", "SIGTERM: saved step 4", "SIGUSR1: saved step 6"))
+    assert log.count("set up for round1.train") == 4 and log.count("Requeueing job") == 2 and "Traceback" not in log
+    assert len(list(folder.glob("round1/wandb/offline-run-*"))) == 4
+    assert "Requeueing job" in (folder / "stages" / next(iter(states(folder))) / "log.txt").read_text()
     assert {row["state"] for row in states(folder).values()} == {"done"}
     for name in ("round1", "round2"):
         assert_same_weights(folder / name / "model.ckpt", tmp_path / "undisturbed" / name / "model.ckpt")
     assert not any(tmp_path.rglob("x"))
 
 
-def test_a_failed_stage_cancels_the_rest_and_status_says_why(command, tmp_path):
+def test_a_chain_submitted_from_a_job_runs_until_a_stage_fails_and_status_says_why(command, tmp_path):
     folder, site = tmp_path / "run", ["--slurm", tmp_path / "site.yaml"]
-    hubert(*command, "--out", folder, *site, "--rounds.round1.targets.clusters=60000")
+    submit = [*HUBERT, *command, "--out", folder, *site, "--site.memory=2G", "--rounds.round1.targets.clusters=60000"]
+    line = shlex.join(["srun", "--cpu-bind=mask_cpu:0x80", *map(str, submit)])
+    subprocess.run(["sbatch", "--wait", "--mem-per-cpu=900", f"--output={tmp_path}/log", f"--wrap={line}"], check=True)
     wait_until(lambda: not ask("squeue", "--noheader"))
     rows = list(states(folder).values())
     assert [row["state"] for row in rows] == ["done", "failed", *["cancelled"] * (len(rows) - 2)]
@@ -108,6 +153,45 @@ def test_a_failed_stage_cancels_the_rest_and_status_says_why(command, tmp_path):
     assert states(folder)["round1.cluster"]["state"] == "cancelled"
 
 
+def test_jobs_are_followed_in_a_hidden_partition_whatever_the_variables_say(command, tmp_path, monkeypatch):
+    if os.geteuid() == 0:  # from whom nothing is hidden
+        (tmp_path / "squeue").write_text(f'#!/bin/sh\nexec setpriv --reuid=65534 {shutil.which("squeue")} "$@"\n')
+        (tmp_path / "squeue").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    folder = tmp_path / "run"
+    submit = [*command, "--out", folder, "--slurm", tmp_path / "site.yaml", "--json"]
+    submit += ["--site.partition=secret", "--site.sbatch=[--hold]"]
+    with monkeypatch.context() as patch:
+        for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION", "SBATCH_PARTITION", "SBATCH_JOB_NAME"):
+            patch.setenv(name, "urgent")
+        patch.setenv("SBATCH_WAIT", "1")
+        jobs = [row["job"] for row in hubert(*submit).json]
+        assert [row["job"] for row in hubert(*submit).json] == jobs
+        with monkeypatch.context() as plain:
+            plain.delenv("SQUEUE_PARTITION")
+            assert set(ask("squeue", "--all", "--noheader", "--format=%P")) == {"secret"}
+            assert os.geteuid() != 0 or not ask("squeue", "--noheader")
+        hubert("cancel", folder)
+    assert not ask("squeue", "--all", "--noheader")
+
+
+def test_a_job_refuses_another_release_and_names_edited_files(command, tmp_path):
+    folder = tmp_path / "run"
+    submit = [*command, "--out", folder, "--slurm", tmp_path / "site.yaml", "--site.sbatch=[--hold]"]
+    hubert(*submit)
+    first, second, *_ = states(folder)
+    record = folder / "stages" / "code.json"
+    submitted = json.loads(record.read_text())
+    record.write_text(json.dumps(submitted | {"version": "0.0.1"}))
+    assert f"with hubert-lightning 0.0.1, and now finds {submitted['version']}" in refusal("stage", folder, first)
+    hubert(*submit)
+    assert "changed" not in hubert("stage", folder, first).err
+    record.write_text(json.dumps(merged(submitted, {"files": {"models/encoder.py": "other"}})))
+    assert ": models/encoder.py\n" in hubert("stage", folder, second).err
+    hubert("cancel", folder)
+    wait_until(lambda: not ask("squeue", "--noheader"))
+
+
 def test_a_users_own_script_trains_and_scancel_saves_without_requeueing(tones, tmp_path):
     settings = {"trainer": {"num_nodes": 2, "callbacks": [spy("Pause", steps=[1])]}}
     line = shlex.join(["srun", *HUBERT, *fit_arguments(tones, tmp_path, settings)])
@@ -124,6 +208,7 @@ def test_impossible_resources_are_refused_before_anything_is_queued(command, tmp
     submit = [*command, "--out", tmp_path / "run", "--slurm", tmp_path / "site.yaml"]
     assert "round1.train/job.sbatch" in refusal(*submit, "--site.stages.train.cpus=99")
     assert "nowhere" in refusal(*submit, "--site.partition=nowhere")
+    assert "could not be followed" in refusal(*submit, "--site.sbatch=[--job-name=mine]")
     assert "cannot be shared equally among 3 devices" in refusal(*submit, "--site.nodes=3")
     assert not ask("squeue", "--noheader")
 
