@@ -3,6 +3,7 @@
     python benchmarks/soak.py [--kills 30]
 
 Each kill falls a random time after a stage has been announced, and the kills are spread over all the stages.
+wandb is offline, as it is for a user with no login.
 """
 
 import os
@@ -75,7 +76,9 @@ def main(kills: int = 30, seed: int = 0) -> None:
         finish(speech, soaked)
 
         def files(folder: Path) -> set[Path]:
-            return {path.relative_to(folder) for path in folder.rglob("*") if path.name != "progress.json"}
+            """wandb makes a folder for each start."""
+            paths = (path.relative_to(folder) for path in folder.rglob("*"))
+            return {path for path in paths if path.name != "progress.json" and "wandb" not in path.parts}
 
         compared = [path.relative_to(calm) for pattern in RESULTS for path in calm.rglob(pattern)]
         different = [path for path in compared if (calm / path).read_bytes() != (soaked / path).read_bytes()]
@@ -84,12 +87,16 @@ def main(kills: int = 30, seed: int = 0) -> None:
             compared.append(path)
             different += [path] * any(not torch.equal(first[key], second[key]) for key in first)
         stray = files(soaked) - files(calm)
+        starts = list(soaked.rglob("offline-run-*"))
+        ids = {(path.parent, path.name.split("-")[3]) for path in starts}
+        split = len(ids) - len({folder for folder, _ in ids})
+        print(f"wandb: {len(starts)} offline starts of {len(ids)} runs; stages with a second id: {split}")
         print(f"kills by stage: {dict(hits)}")
         print(
             f"{len(compared)} shards, indexes, codebooks and models compared; "
             f"different: {different}; stray files: {stray}"
         )
-        raise SystemExit(bool(different or stray))
+        raise SystemExit(bool(different or stray or split or not starts))
 
 
 if __name__ == "__main__":

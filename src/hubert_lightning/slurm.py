@@ -99,7 +99,12 @@ def requeueing_on(numbers: Iterable[signal.Signals]) -> Iterator[None]:
             stack.callback(signal.signal, number, signal.signal(number, _requeue_now))
             if number in received_signals:
                 _requeue_now(number, None)
-        yield
+        try:
+            yield
+        except SystemExit as stop:
+            if stop.code == 128 + signal.SIGTERM:  # in its last update, training only saves and exits
+                requeue_if_due(time_is_up=False)
+            raise
 
 
 def _requeue_now(number: int, _frame: object) -> None:

@@ -21,7 +21,7 @@ from hubert_lightning.pipeline.stages import Run, Stage
 from hubert_lightning.progress import Progress
 from hubert_lightning.ranks import launch_rank
 from hubert_lightning.settings import merged
-from hubert_lightning.slurm import requeue_if_due, requeueing_on
+from hubert_lightning.slurm import requeueing_on
 from hubert_lightning.training import wandb_run
 
 log = logging.getLogger(__name__)
@@ -48,12 +48,7 @@ def stage(
     resources = {"devices": devices, "num_nodes": nodes} if devices else {}
     # The Trainer takes these signals over once it has something to save. It acts on an early SIGUSR1 after one update.
     with requeueing_on([signal.SIGTERM] if chosen.kind == "train" else [signal.SIGTERM, signal.SIGUSR1]):
-        try:
-            execute(run, chosen, Part(task, tasks) if tasks else None, resources)
-        except SystemExit as stop:
-            if stop.code == 128 + signal.SIGTERM and run.is_done(chosen):  # it came in the last update
-                requeue_if_due(time_is_up=False)
-            raise
+        execute(run, chosen, Part(task, tasks) if tasks else None, resources)
 
 
 def execute(run: Run, stage: Stage, part: Part | None = None, resources: dict[str, int] | None = None) -> None:
