@@ -46,11 +46,12 @@ class SignalTheJob(Callback):
 
 
 class SignalWandb(Callback):
-    def __init__(self, step: int, name: str):
-        self.step, self.number = step, getattr(signal, name)
+    def __init__(self, step: int, name: str, after_seconds: float = 0):
+        self.step, self.number, self.after_seconds = step, getattr(signal, name), after_seconds
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         if trainer.global_step == self.step and batch_idx % trainer.accumulate_grad_batches == 0:
+            time.sleep(self.after_seconds)
             os.kill(wandb_core(), self.number)
 
 

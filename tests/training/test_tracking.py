@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -146,6 +147,15 @@ def test_with_a_login_the_metrics_reach_the_server(server, tones, monkeypatch, t
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     log = hubert(*fit_arguments(tones, tmp_path / "fit")).err
     assert "wandb sync" not in log and any(b"train/loss" in body for body in server.requests), log
+
+
+def test_what_a_killed_service_wrote_can_be_synced_as_the_log_says(server, tones, monkeypatch, tmp_path):
+    harm = {"class_path": "job_spies.SignalWandb", "init_args": {"step": 2, "name": "SIGTERM", "after_seconds": 1}}
+    log = hubert(*fit_arguments(tones, tmp_path / "my fit", {"trainer": {"callbacks": [harm]}})).err
+    server.is_up = True
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    wandb_command(*shlex.split(log.partition("To upload what it has: wandb")[2].splitlines()[0]))
+    assert any(b"train/loss" in body for body in server.requests)
 
 
 @pytest.mark.parametrize(("card", "tflops"), [("L4", 121), ("L40S", 362), ("H100 NVL", 835), ("H100 80GB HBM3", 989)])
