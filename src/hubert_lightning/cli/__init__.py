@@ -9,6 +9,7 @@ from hubert_lightning.allocator import use_huge_pages
 from hubert_lightning.errors import UserError
 from hubert_lightning.ranks import launch_rank
 from hubert_lightning.signals import record_signals
+from hubert_lightning.slurm import own_job, requeueing_on
 
 # A command is a typed function, given as module:name, and the number of its arguments that are positional.
 COMMANDS = {
@@ -50,7 +51,9 @@ def main() -> None:
     use_huge_pages()
     _log_to_standard_error()
     try:
-        _dispatch(name, arguments)
+        # So may a grace time's SIGTERM.
+        with requeueing_on([signal.SIGTERM] if name in ("fit", "stage") and own_job() else []):
+            _dispatch(name, arguments)
     except BrokenPipeError:  # as with `| head`
         os._exit(128 + signal.SIGPIPE)
     except (UserError, OSError) as error:

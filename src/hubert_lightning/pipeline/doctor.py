@@ -91,7 +91,7 @@ def _as_job(site: str, overrides: dict[str, Any]) -> str:
     write_text(path, script("hubert-doctor", resources, [f"--output={log}"], arguments, ranks=True))
     print(f"Waiting for the job. Its log is {log}", file=sys.stderr)
     try:
-        scheduler.call("sbatch", "--wait", "--time=15", str(path))
+        scheduler.sbatch(path, "--wait", "--time=15")
     except UserError as error:
         raise UserError(f"The job failed:\n{log.read_text()[-3000:]}" if log.exists() else str(error)) from None
     finally:
