@@ -50,3 +50,21 @@ def test_a_setting_that_is_newer_than_the_run_cannot_change(expected, change):
     assert name in refusal(
         *arguments, f"--data={json.dumps(data)}", "--trainer.default_root_dir=run/round1", f"--{change}"
     )
+
+
+@pytest.fixture
+def half_finished(tmp_path, monkeypatch):
+    """The command that release 0.3.0 was running when SIGTERM came, in the middle of its second round."""
+    shutil.unpack_archive(Path(__file__).parent / "released/half-finished-0.3.0.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return ["run", "recipe.yaml", "--train", "train.tsv", "--valid", "valid.tsv", "--out", "run", "--json"]
+
+
+def test_a_half_finished_run_opens_and_finishes(half_finished):
+    states = {row["stage"]: row["state"] for row in hubert("status", "run", "--json").json}
+    assert (states["round2.label"], states["round2.train"], states["finetune"]) == ("done", "stopped", "waiting")
+    result = hubert(*half_finished)
+    assert "Continuing from step 3" in result.err and "] round1." not in result.err
+    assert [row["units"] for row in result.json] == ["round1", "round2", "final", "finetune"]
+    assert_same_weights("round2.ckpt", "run/round2/model.ckpt", tolerance=1e-4)  # as 0.3.0 ends when left alone
+    assert {row["state"] for row in hubert("status", "run", "--json").json} == {"done"}
