@@ -9,12 +9,19 @@ import numpy as np
 import pytest
 import webdataset
 from corpus_helpers import by_id, chirp, contents, reasons, write_audio
+from support import hubert
 
 from hubert_lightning.corpus.catalog import open_catalog
+from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.prepare import prepare, survey
 from hubert_lightning.corpus.summary import describe
 from hubert_lightning.corpus.writer import Part
 from hubert_lightning.errors import UserError
+
+
+def stored(folder):
+    """All but the note of where the source's files lay."""
+    return {name: data for name, data in contents(folder).items() if name != "sources.safetensors"}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +73,7 @@ def test_workers_parts_and_moving_the_source_give_the_same_bytes(source, prepare
     written = (tmp_path / "parts/shard-000001.tar").stat().st_ino
     prepare(moved, tmp_path / "parts", workers=1)
     assert (tmp_path / "parts/shard-000001.tar").stat().st_ino == written
-    assert contents(tmp_path / "workers") == contents(tmp_path / "parts") == contents(prepared[0])
+    assert stored(tmp_path / "workers") == stored(tmp_path / "parts") == stored(prepared[0])
 
 
 def test_a_killed_run_leaves_no_worker_and_resumes(source, prepared, tmp_path):
@@ -127,13 +134,11 @@ def test_rejects_are_listed_and_too_many_fail(tmp_path):
     write_audio(folder / "silent.wav", np.zeros(0))
     write_audio(folder / "nan.wav", np.append(chirp(1), np.nan), subtype="FLOAT")
     write_audio(folder / "click.wav", np.zeros(399))
-    write_audio(folder / "book.flac", np.zeros(601_000), 1000)
-    (folder / "book.txt").write_text("ONE TRANSCRIPT")
-    with pytest.raises(UserError, match=r"7 of 8 files.*rejects\.tsv.*max-reject-share"):
+    with pytest.raises(UserError, match=r"6 of 7 files.*rejects\.tsv.*max-reject-share"):
         prepare(folder, tmp_path / "out", workers=1)
     assert not (tmp_path / "out/corpus.json").exists()
     corpus = prepare(folder, tmp_path / "out", workers=1, max_reject_share=0.8)
-    assert (list(by_id(corpus)), corpus.header["rejects"]) == (["good"], 7)
+    assert (list(by_id(corpus)), corpus.header["rejects"]) == (["good"], 6)
     assert {id_: reason.partition(" (")[0] for id_, reason in reasons(tmp_path / "out").items()} == {
         "cut": "truncated or damaged",
         "nothing": "empty",
@@ -141,8 +146,35 @@ def test_rejects_are_listed_and_too_many_fail(tmp_path):
         "silent": "empty",
         "nan": "non-finite",
         "click": "too short",
-        "book": "too long",
     }
+
+
+@pytest.mark.parametrize("header_is_readable", [True, False])
+def test_the_reject_limit_counts_hours_as_well_as_files(tmp_path, header_is_readable):
+    for number in range(20):
+        write_audio(tmp_path / f"in/{number}.flac", chirp(0.5))
+    talk = write_audio(tmp_path / "in/talk.flac", np.tile(chirp(0.5), 180)).read_bytes()
+    (tmp_path / "in/talk.flac").write_bytes(talk[:-3000] if header_is_readable else bytes(len(talk)))
+    with pytest.raises(UserError, match=r"1 of 21 files, with about (8\d|9\d)% of the audio") as refused:
+        prepare(tmp_path / "in", tmp_path / "out", workers=1)
+    advice = str(refused.value).split()[-1].removesuffix(".")
+    assert hubert("prepare", tmp_path / "in", tmp_path / "out", advice, "--json").json["utterances"] == 20
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"), [("book.flac", 1000), ("book.wav", 4000)]
+)  # the larger is shared in sections
+def test_a_transcribed_recording_that_is_too_long_is_cut_like_any_other(tmp_path, name, rate):
+    write_audio(tmp_path / "in" / name, np.zeros(601 * rate), rate)
+    write_audio(tmp_path / "in/clip.wav")
+    for id_ in ("book", "clip"):
+        (tmp_path / f"in/{id_}.txt").write_text("ONE TRANSCRIPT")
+    result = hubert("prepare", tmp_path / "in", tmp_path / "out", "--workers=1", "--json")
+    assert "such as book" in result.err and "transcripts are not used" in result.err
+    assert [result.json[key] for key in ("seconds", "rejects", "transcribed")] == [601.5, 0, 1]
+    corpus = Corpus(tmp_path / "out")
+    assert [entry["id"] for entry in corpus.metadata() if "text" in entry] == ["clip"]
+    assert corpus.num_samples.max() <= 40 * 16000
 
 
 @pytest.mark.parametrize(("seconds", "num_shards"), [(100, 1), (400, 3)])

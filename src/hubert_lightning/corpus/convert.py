@@ -1,17 +1,19 @@
 """Turning one shard's records into its utterances."""
 
+import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hubert_lightning.corpus.audio import TooShort, encode_flac, resampled_blocks
-from hubert_lightning.corpus.catalog import MAX_RECORDING_HOURS, Entry
+from hubert_lightning.corpus.catalog import MAX_RECORDING_HOURS, MAX_UTTERANCE_SECONDS, Entry, stated_seconds
+from hubert_lightning.corpus.contents import NO_DIGEST, digest
 from hubert_lightning.corpus.decoders import BadAudio, Decoder, SndfileDecoder, open_decoder
 from hubert_lightning.corpus.pauses import cut_at_pauses, quietest_point
 from hubert_lightning.corpus.pictures import BadVideo, open_pictures
@@ -22,7 +24,6 @@ from hubert_lightning.corpus.video import read_mouths
 from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames
 
-MAX_UTTERANCE_SECONDS = 600
 SEARCH_SECONDS = 5  # how far the border between two sections may move to reach a pause
 
 
@@ -49,7 +50,7 @@ class Converter:
 
     def write_shard(self, shard: int, entries: list[Entry]) -> None:
         kept: list[int] = []
-        rejects, rejected_pieces, speakers = [], [], set()
+        rejects, rejected_pieces, speakers, sources, unused_transcripts = [], [], set(), [], []
         transcribed = total_samples = 0
         # Utterances wait on disk, so that a file that fails late leaves none, and a recording's pieces can be mixed.
         with Spool() as spool:
@@ -58,21 +59,29 @@ class Converter:
                 row = {"language": self.languages.index(record.language or "")}
                 if self.has_units:
                     row["record"] = entry.number
+                content = digest(record, self.root, self.video) if entry.opens_file else NO_DIGEST
+                sources.append((entry.number, entry.stamp, content))
                 known = {name: value for name in ("text", "speaker", "language") if (value := getattr(record, name))}
-                faults: list[dict[str, str]] = []
+                faults: list[dict[str, Any]] = []
                 try:
                     for piece, sheets in self._utterances(entry, faults):
+                        if is_piece := piece.id != record.id:
+                            known.pop("text", None)
                         fields = {"flac": piece.flac, "json": json.dumps({"id": piece.id, **known}).encode(), **sheets}
-                        spool.append((fields, {"num_samples": piece.num_samples, **row}))
+                        checksum = int.from_bytes(hashlib.sha256(piece.flac).digest()[:8], signed=True)
+                        facts = {"num_samples": piece.num_samples, "is_piece": int(is_piece), "checksum": checksum}
+                        spool.append((fields, facts | row))
                         entry_samples += piece.num_samples
                 except BadAudio as error:
-                    reject = {"id": record.id, "path": record.path, "reason": str(error)}
+                    reject = {"id": record.id, "path": record.path, "reason": str(error), "seconds": self._lost(entry)}
                     rejects.append({**reject, "number": entry.number, "too_short": isinstance(error, TooShort)})
                     continue
                 rejected_pieces += faults
                 kept.extend(range(first, len(spool)))
                 speakers.add(record.speaker)
-                transcribed += record.text is not None
+                transcribed += "text" in known
+                if record.text and "text" not in known:
+                    unused_transcripts.append(record.id)
                 total_samples += entry_samples
             notes = {
                 "utterances": len(kept),
@@ -81,11 +90,20 @@ class Converter:
                 "speakers": sorted(filter(None, speakers)),
                 "rejects": rejects,
                 "rejected_pieces": rejected_pieces,
+                "unused_transcripts": unused_transcripts,
+                "sources": sources,
             }
             order = np.random.RandomState(shard).permutation(len(kept))
             self.writer.write(shard, (Sample(*spool[kept[place]]) for place in order), notes)
 
-    def _utterances(self, entry: Entry, faults: list[dict[str, str]]) -> Iterator[tuple[Piece, dict[str, bytes]]]:
+    def _lost(self, entry: Entry) -> float | None:
+        """The seconds of a rejected entry, if its header or its times say."""
+        record = entry.record
+        with suppress(BadAudio, OSError):
+            return stated_seconds(record, self.root) / entry.num_sections or None
+        return record.end - (record.start or 0) if record.end else None
+
+    def _utterances(self, entry: Entry, faults: list[dict[str, Any]]) -> Iterator[tuple[Piece, dict[str, bytes]]]:
         """Each piece with its sheets of mouths. One whose pictures are unusable goes to `faults`, unless all are."""
         if not self.video:
             yield from ((piece, {}) for piece in self._pieces(entry))
@@ -98,7 +116,8 @@ class Converter:
                 try:
                     sheets = encode_sheets(read_mouths(pictures, piece.start, num_frames, piece.ends_recording))
                 except BadVideo as error:
-                    faults.append({"id": piece.id, "path": entry.record.path, "reason": str(error)})
+                    seconds = piece.num_samples / SAMPLE_RATE
+                    faults.append({"id": piece.id, "path": entry.record.path, "reason": str(error), "seconds": seconds})
                     continue
                 any_kept = True
                 yield piece, sheets
@@ -111,7 +130,8 @@ class Converter:
             source = record.audio(self.root)
         except OSError as error:
             raise BadAudio(f"unreadable ({error.strerror})") from None
-        whole = self.has_units or record.text is not None  # a transcript or a line of units cannot be cut
+        # A transcript or a line of units cannot be cut.
+        whole = self.has_units or (record.text is not None and entry.num_sections == 1)
         longest = MAX_UTTERANCE_SECONDS if whole else self.max_seconds
         with open_decoder(source) as decoder:
             start, end = record.start or 0.0, record.end
@@ -120,21 +140,23 @@ class Converter:
                 end = _border(source, decoder.seconds, entry, entry.section + 1)
             if decoder.seconds > MAX_RECORDING_HOURS * 3600:
                 raise BadAudio(f"too long (over {MAX_RECORDING_HOURS} hours; split the file)")
-            if whole and min(end or decoder.seconds, decoder.seconds) - start > longest:
-                raise _too_long_to_keep_whole()
             blocks = resampled_blocks(decoder, start, end)
             if _is_stored_format(decoder, record) and decoder.seconds <= longest:
                 num_samples = sum(map(len, blocks))
                 flac = source if isinstance(source, bytes) else source.read_bytes()
                 yield Piece(record.id, flac, num_samples, start, end is None)
                 return
+            if whole:
+                blocks, is_too_long = _is_longer(blocks, MAX_UTTERANCE_SECONDS * SAMPLE_RATE)
+                if is_too_long and self.has_units:
+                    remedy = "without the .km file beside its manifest it would be cut"
+                    raise BadAudio(f"too long (over {MAX_UTTERANCE_SECONDS} s with one line of units; {remedy})")
+                longest = self.max_seconds if is_too_long else longest
             pieces = cut_at_pauses(blocks, round(longest * SAMPLE_RATE))
             first, second = next(pieces), next(pieces, None)
             if second is None and entry.num_sections == 1:
                 yield Piece(record.id, encode_flac(first), len(first), start, end is None)
                 return
-            if whole:
-                raise _too_long_to_keep_whole()
             for piece, following in pairwise(chain([first], [] if second is None else [second], pieces, [None])):
                 assert piece is not None
                 is_last = following is None and end is None
@@ -158,6 +180,11 @@ def _border(source: Path | bytes, seconds: float, entry: Entry, section: int) ->
     return start + quietest_point(audio) / SAMPLE_RATE
 
 
-def _too_long_to_keep_whole() -> BadAudio:
-    remedy = "list its segments in a manifest, or pass --no-transcripts to have it cut"
-    return BadAudio(f"too long (over {MAX_UTTERANCE_SECONDS} s with one transcript or line of units; {remedy})")
+def _is_longer(blocks: Iterator[np.ndarray], num_samples: int) -> tuple[Iterator[np.ndarray], bool]:
+    """The same blocks, and whether they hold more samples. A header may not know."""
+    read, length = [], 0
+    for block in blocks:
+        read.append(block)
+        if (length := length + len(block)) > num_samples:
+            break
+    return chain(read, blocks), length > num_samples

@@ -9,6 +9,7 @@ import numpy as np
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import MAX_UNITS, LabelSet, UnitSequence, unit_usage
+from hubert_lightning.corpus.rejects import Remedies
 from hubert_lightning.corpus.sources.text import line_error, read_keyed_lines, read_lines
 from hubert_lightning.corpus.spool import Spool
 from hubert_lightning.corpus.writer import ShardWriter
@@ -41,7 +42,7 @@ def import_units(path: Path, corpus: Corpus, folder: Path) -> None:
                 raise line_error(path, number, f"has unit {units.max()}, which dict.km.txt lacks. Use the right file.")
             lines.append((units.astype(np.uint16).tobytes(),))
             lengths.append(len(units))
-        rate = _infer_rate(path, np.array(lengths)[records], corpus.num_samples / SAMPLE_RATE, records)
+        rate = _infer_rate(path, np.array(lengths)[records], corpus)
 
         def on_frame_grid(number: int) -> np.ndarray:
             units = np.frombuffer(lines[records[number]][0], np.uint16)
@@ -82,7 +83,8 @@ def _count_units(path: Path) -> int:
     return 1 + max(map(int, symbols))
 
 
-def _infer_rate(path: Path, lengths: np.ndarray, seconds: np.ndarray, records: np.ndarray) -> int:
+def _infer_rate(path: Path, lengths: np.ndarray, corpus: Corpus) -> int:
+    seconds, records = corpus.num_samples / SAMPLE_RATE, corpus.index["record"]
     errors = {rate: np.abs(lengths / rate - seconds) for rate in RATES}
     rate = min(RATES, key=lambda rate: errors[rate].sum())
     for wrong in np.flatnonzero((errors[rate] > TOLERANCE_SECONDS) | (lengths == 0)):
@@ -90,6 +92,7 @@ def _infer_rate(path: Path, lengths: np.ndarray, seconds: np.ndarray, records: n
             path,
             records[wrong] + 1,
             f"has {lengths[wrong]} units for {seconds[wrong]:.2f} s of audio. Every line must follow its manifest row "
-            "at one rate of 25, 50 or 100 Hz. Correct the file, or move it away and prepare into a new folder.",
+            "at one rate of 25, 50 or 100 Hz. Correct the file, or move it away and "
+            f"{Remedies.of(Path(corpus.location)).begin_again}.",
         )
     return rate

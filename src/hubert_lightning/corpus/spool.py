@@ -20,6 +20,9 @@ class Spool:
     def __exit__(self, *error: object) -> None:
         self._file.close()
 
+    def __del__(self) -> None:
+        self._file.close()
+
     def __len__(self) -> int:
         return len(self._bounds) - 1
 

@@ -24,7 +24,9 @@ def describe(corpus: Corpus) -> dict[str, Any]:
         "shards": len(corpus.shards),
         "speakers": header["speakers"],
         "transcribed": header["transcribed"],
+        "unused_transcripts": header.get("unused_transcripts", 0),
         "rejects": header["rejects"],
+        "rejected_hours": header["rejected_seconds"] / 3600 if "rejected_seconds" in header else None,
         "languages": {
             name or "unknown": float(total) / 3600
             for name, total in zip(header["languages"], language_seconds, strict=True)

@@ -56,7 +56,7 @@ def require_footage(catalog: Catalog) -> None:
         raise UserError(
             f"No video was found in {catalog.source}: {catalog.root / (first.video or first.path)} is missing or has "
             "no moving pictures. Give video files, or a manifest with a `video` column. For the audio alone, "
-            "prepare it without video, or fine-tune with --model.streams=audio."
+            "leave out --video, choose a recipe that reads no lips, or give `hubert finetune` --model.streams=audio."
         )
     if found == "faces":
         load_models()  # fetched once, and found wanting before anything is written

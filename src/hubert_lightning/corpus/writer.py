@@ -51,6 +51,16 @@ def stored_settings(folder: Path, kind: str) -> dict[str, Any] | None:
     return read_json(begun) if begun.exists() else None
 
 
+def stored_notes(folder: Path, shards: Iterable[int]) -> Iterator[tuple[int, Any]]:
+    """Of those of the shards that an unfinished folder has finished."""
+    receipts = ((shard, _receipt(folder, shard)) for shard in shards)
+    return ((shard, read_json(path)["notes"]) for shard, path in receipts if path.exists())
+
+
+def _receipt(folder: Path, shard: int) -> Path:
+    return folder / RECEIPTS_FOLDER / f"{shard:06d}.json"
+
+
 class ShardWriter:
     """A finished shard leaves a receipt. `seal` gathers the receipts into the index and writes the header last."""
 
@@ -97,6 +107,10 @@ class ShardWriter:
         columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
         write_json(self._receipt(shard), {"entry": entry, "columns": columns, "metadata": metadata, "notes": notes})
 
+    def forget(self, shard: int) -> None:
+        """Have a shard written again."""
+        self._receipt(shard).unlink()
+
     def notes(self, num_shards: int) -> Iterator[Any]:
         return (read_json(self._receipt(shard))["notes"] for shard in range(num_shards))
 
@@ -118,4 +132,4 @@ class ShardWriter:
         shutil.rmtree(self._receipts)
 
     def _receipt(self, shard: int) -> Path:
-        return self._receipts / f"{shard:06d}.json"
+        return _receipt(self.folder, shard)
