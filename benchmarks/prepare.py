@@ -2,13 +2,17 @@
 
     python benchmarks/prepare.py SPEECH flac|mp3|long|manifest|memory
     python benchmarks/prepare.py VIDEOS crops|faces
+    python benchmarks/prepare.py rerun [FILES [CHECKOUT]]
 
 SPEECH is a folder of 16 kHz mono FLAC, such as LibriSpeech's dev-clean. Larger inputs are made from it with links.
 VIDEOS is a folder of .mp4 or .mpg clips with sound: ready mouth crops, or talking faces.
+`rerun` times the check of FILES unchanged files, a million by default, here and in any other CHECKOUT. A million take
+8 GB in $TMPDIR.
 """
 
 import io
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -21,6 +25,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import soxr
+from timing import HUBERT, OFFLINE
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.pictures import open_container
@@ -102,6 +107,38 @@ def manifest(files: list[Path], scratch: Path) -> None:
         process.kill()
 
 
+def write_clips(folder: Path, count: int, rng: np.random.Generator) -> None:
+    for number in range(count):
+        path = folder / f"{number // 1000}" / f"{folder.name}{number}.flac"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(path, rng.integers(-999, 999, 400 + number % 400, dtype=np.int16), 16000)
+
+
+def rerun(scratch: Path, count: str = "1000000", *others: str) -> None:
+    """Whole commands, in turn, at the best of three. Every checkout checks the same corpus."""
+    train, valid, corpus, rng = scratch / "train", scratch / "valid", scratch / "corpus", np.random.default_rng(0)
+    write_clips(train, int(count), rng)
+    write_clips(valid, min(2000, int(count)), rng)
+    prepare(train, corpus)
+
+    def seconds(checkout: Path, *arguments: object) -> float:
+        started, env = time.perf_counter(), os.environ | OFFLINE | {"PYTHONPATH": str(checkout / "src")}
+        subprocess.run([*HUBERT, *map(str, arguments)], env=env, check=True, capture_output=True)
+        return time.perf_counter() - started
+
+    checkouts, commands = [Path(each).resolve() for each in (Path(__file__).parents[1], *others)], {}
+    for number, checkout in enumerate(checkouts):
+        out = scratch / f"run{number}"
+        run = ["run", "small", "--train", train, "--valid", valid, "--out", out, "--data.min_seconds=0", "--dry-run"]
+        seconds(checkout, *run)
+        (out / "corpus").mkdir()
+        (out / "corpus/train").symlink_to(corpus)
+        commands |= {("prepare", checkout): ["prepare", train, corpus], ("run --dry-run", checkout): run}
+    times = np.min([[seconds(key[1], *command) for key, command in commands.items()] for _ in range(3)], 0)
+    for (name, checkout), best in sorted(zip(commands, times, strict=True)):
+        print(f"{name} again on {int(count):,} unchanged files, {checkout}: {best:.1f} s")
+
+
 def memory(files: list[Path], scratch: Path) -> None:
     for hours in 4, 40:
         result = measure(repeat(files, scratch / f"source-{hours}", hours), scratch / f"corpus-{hours}", 1)
@@ -159,6 +196,9 @@ CASES: dict[str, Callable[[list[Path], Path], None]] = {
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         child(*sys.argv[2:])
+    elif sys.argv[1:2] == ["rerun"]:
+        with tempfile.TemporaryDirectory() as folder:
+            rerun(Path(folder), *sys.argv[2:])
     elif len(sys.argv) < 3 or not set(sys.argv[2:]) <= set(CASES):
         sys.exit(__doc__)
     else:

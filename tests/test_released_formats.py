@@ -68,3 +68,14 @@ def test_a_half_finished_run_opens_and_finishes(half_finished):
     assert [row["units"] for row in result.json] == ["round1", "round2", "final", "finetune"]
     assert_same_weights("round2.ckpt", "run/round2/model.ckpt", tolerance=1e-4)  # as 0.3.0 ends when left alone
     assert {row["state"] for row in hubert("status", "run", "--json").json} == {"done"}
+
+
+def test_a_released_run_knows_its_audio_and_its_inputs(half_finished):
+    original = Path("train3.flac").read_bytes()
+    Path("train3.flac").write_bytes(original[:-200] + bytes(200))
+    assert "train3.flac has the same name and size, but other contents" in refusal(*half_finished)
+    Path("train3.flac").write_bytes(original)
+    shutil.rmtree("run/round1")
+    result = hubert(*half_finished, "--rounds.round1.trainer.max_steps=5", "--finetune.trainer.max_steps=1")
+    assert "round2.cluster was made from another round1/model.ckpt" in result.err and "Continuing" not in result.err
+    assert Path("run/set-aside/1/round2/checkpoints/step-0000003.ckpt").exists()

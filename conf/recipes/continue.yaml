@@ -6,3 +6,5 @@ rounds:
     targets: {features: teacher, layer: 9, clusters: 500}
     model: {init_from: teacher, learning_rate: 5.0e-5}
     trainer: {max_steps: 40000}
+scored: # the same layer and clustering as the teacher's, so that the two rows compare
+  final: {like: round1, features: round1}

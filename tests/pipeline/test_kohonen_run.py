@@ -29,7 +29,7 @@ RECIPE = TINY_RECIPE | {
 def finished(tones, tmp_path_factory):
     """The autoencoder hears two other corpora, and its Kohonen units are a HuBERT round's targets."""
     folder = tmp_path_factory.mktemp("kohonen")
-    others = [tone_corpus(folder / name, [12], seed)[0] for seed, name in enumerate("ab", 5)]
+    others = [tone_corpus(folder / name, [12], seed)[0] for seed, name in enumerate("abc", 5)]
     labels = LabelSet(tones["valid_labels"])
     lines = [
         f"{each.id} 1 {frame / 50} 0.02 tone{unit}\n"
@@ -40,7 +40,7 @@ def finished(tones, tmp_path_factory):
     (folder / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
     arguments = ["run", folder / "recipe.yaml", "--train", tones["train"], "--valid", tones["valid"], "--json"]
     arguments += ["--phones", folder / "phones.ctm", "--out", folder / "run"]
-    arguments += [f"--autoencoder.train={json.dumps(others)}", f"--autoencoder.valid={others[0]}"]
+    arguments += [f"--autoencoder.train={json.dumps(others[:2])}", f"--autoencoder.valid={others[2]}"]
     return folder / "run", arguments, hubert(*arguments).json
 
 
@@ -60,8 +60,8 @@ def test_every_set_of_units_is_scored_and_its_lattice_drawn(finished):
 def test_the_autoencoder_hears_only_its_own_corpora(finished, tones):
     folder, arguments, _ = finished
     heard = torch.load(folder / "autoencoder/model.ckpt", weights_only=True)["hubert"]["settings"]["data"]
-    others = [Corpus(folder.parent / name / "corpus").fingerprint for name in "ab"]
-    assert (heard["train"], heard["valid"]) == (others, others[:1])
+    others = [Corpus(folder.parent / name / "corpus").fingerprint for name in "abc"]
+    assert (heard["train"], heard["valid"]) == (others[:2], others[2:])
     codebook = hubert("info", folder / "round1/units/codebook.safetensors", "--json").json
     assert codebook["settings"]["corpus"] == [Corpus(tones["train"]).fingerprint] and codebook["topographic_error"] < 1
     assert "autoencoder.train of" in refusal(*arguments, f"--autoencoder.valid={tones['valid']}")

@@ -52,7 +52,14 @@ def reported(folder):
 def finished(speech, tmp_path_factory):
     home = tmp_path_factory.mktemp("report")
     (home / "tiny.yaml").write_text(yaml.safe_dump(merged(TINY_RECIPE, CHANGES)))
-    sources = ["--train", speech / "valid", "--valid", speech / "valid", "--phones", speech / "valid.phones.ctm"]
+    sources = [
+        "--train",
+        min((speech / "train").iterdir()),
+        "--valid",
+        speech / "valid",
+        "--phones",
+        speech / "valid.phones.ctm",
+    ]
     rows = hubert("run", home / "tiny.yaml", *sources, "--out", home / "run", "--prepare.workers=1", "--json").json
     return home / "run", rows
 
@@ -141,7 +148,9 @@ def test_a_run_that_only_fine_tunes_keeps_its_transcripts_as_text(moved, undrawn
     rows = [dict.fromkeys(("id", "reference", "hypothesis"), text) for text in AWKWARD]
     (moved.folder / "finetune/valid-transcripts.json").write_text(json.dumps(rows))
     page = reported(moved.folder.rename(tmp_path / "<script>你好"))
-    assert page.texts["h2"] == ["Results", "An utterance", "Fine-tuning"] and page.texts["h1"] == ["<script>你好"]
+    assert page.texts["h2"] == ["Results", "Training audio", "An utterance", "Fine-tuning"] and page.texts["h1"] == [
+        "<script>你好"
+    ]
     assert set(AWKWARD) <= set(page.texts["td"]) and "script" not in page.tags
 
 

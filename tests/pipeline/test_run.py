@@ -52,13 +52,14 @@ def test_the_loop_ends_with_each_rounds_quality(finished, speech):
 def test_a_moved_run_is_finished_still_and_refuses_another_cluster_count(finished, speech, tmp_path):
     folder = Path(shutil.copytree(finished[0], tmp_path / "moved"))
     again = hubert(*tiny(speech, folder, BEST), "--data.workers=1", "--trainer.log_every_n_steps=1")
-    assert again.json == finished[1] and ".train" not in again.err and ".cluster" not in again.err
+    assert again.json == finished[1] and "] round" not in again.err and "] final" not in again.err
     message = refusal(*tiny(speech, folder, BEST), "--rounds.round2.targets.clusters=7")
     assert "round2.cluster" in message and "clusters=6 (now 7)" in message
     assert "trainer.max_steps=4 (now 5)" in refusal(*tiny(speech, folder, BEST), "--trainer.max_steps=5")
     prepared = ["--train", folder / "corpus/train", "--valid", folder / "corpus/valid"]
     assert hubert(*tiny(speech, folder, BEST)[:2], *prepared, *tiny(speech, folder, BEST)[6:]).json == finished[1]
-    assert "train=" in refusal(*tiny(speech, folder, BEST)[:3], speech / "valid", *tiny(speech, folder, BEST)[4:])
+    part = min((speech / "train").iterdir())
+    assert "train=" in refusal(*tiny(speech, folder, BEST)[:3], part, *tiny(speech, folder, BEST)[4:])
 
 
 def test_an_interrupted_run_continues_to_the_same_result(finished, speech, tmp_path):
@@ -94,7 +95,14 @@ def test_several_label_sets_are_predicted_at_once(finished, tmp_path, recipe):
 def test_continue_keeps_the_teachers_encoder_on_two_corpora(finished, tones, tmp_path):
     changes = ["--rounds.round1.targets.layer=2", "--rounds.round1.targets.clusters=5", "--model.learning_rate=0"]
     second = ["--train", tones["train"], "--sampling.temperature=2", "--data.min_seconds=0"]
-    hubert("run", "continue", *shrunk(finished, tmp_path / "run"), "--teacher", finished[0], *changes, *second)
+    arguments = ["run", "continue", *shrunk(finished, tmp_path / "run"), "--teacher", finished[0], *changes, *second]
+    hubert(*arguments, "--scored.final=null")  # as the recipe was when only the teacher was scored
+    again = hubert(*arguments)
+    assert "] round1." not in again.err
+    assert [(row["features"], row["layer"], row["clusters"]) for row in again.json] == [
+        ("teacher", 2, 5),
+        ("round1", 2, 5),
+    ]
     torch.testing.assert_close(
         hubert_lightning.load(tmp_path / "run").state_dict(), hubert_lightning.load(finished[0]).state_dict()
     )
@@ -109,6 +117,7 @@ def test_continue_keeps_the_teachers_encoder_on_two_corpora(finished, tones, tmp
 def test_every_shipped_recipe_plans(path, finished, talking, tmp_path):
     sources = ["--train", talking / "train.tsv", "--valid", talking / "valid.tsv", "--phones", talking / "phones.ctm"]
     arguments = ["run", path.stem, *sources, "--out", tmp_path, "--dry-run", "--json"]
+    arguments += ["--data.min_seconds=0"] * ("rounds" in read_settings(path))
     if "small" not in path.stem and path.stem != "demo":
         arguments += ["--slurm", "example"]
     if path.stem in ("large", "xlarge", "continue", "av-large"):
@@ -169,6 +178,15 @@ def test_dry_run_writes_scripts_and_starts_nothing(speech, tmp_path):
         ("--finetune.model.streams=lips", "cannot use lips"),
         ("--model.encoder.frontend=video", "No video"),
         ("--teacher=x", "does not use --teacher"),
+        ("--redo=round1", "nothing to redo"),
+        ("--rounds.round1=null", "Add --rounds.round2=null"),
+        ("--rounds.round1.size=null", "`size` is empty"),
+        ("--rounds.round1.model=null", "cannot be removed"),
+        ("--rounds.round1.targets.precision=bf16", "always made in float32"),
+        ("--scored.finl=null", "no scored.finl to remove"),
+        ("--sampling.temperature=2", "there is one"),
+        ("--sampling.by=language", "has none"),
+        ("--prepare.max_seconds=1", "from 2 to 600"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(speech, tmp_path, mistake, words):

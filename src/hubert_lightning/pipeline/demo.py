@@ -15,19 +15,19 @@ MINUTES = 40
 EXAMPLES = 3
 
 
-def demo(out: Path = Path("runs/demo"), overrides: dict[str, Any] | None = None) -> Any:
+def demo(out: Path = Path("runs/demo"), redo: list[str] | None = None, overrides: dict[str, Any] | None = None) -> Any:
     """Synthesise a corpus, pre-train for two rounds, fine-tune and transcribe. It needs no data and no network.
 
     Args:
         out: The folder for the speech and the run.
+        redo: Set these stages or rounds aside, with all that depends on them, and make them again.
         overrides: Nested settings.
     """
     log.info("This demo uses synthetic speech from eSpeak NG. Its scores say nothing about real speech.")
     speech = Path(out) / ".synthetic-speech"
     synthesize(speech, MINUTES)
-    rows = run(
-        "demo", [str(speech / "train")], str(speech / "valid"), out, speech / "valid.phones.ctm", overrides=overrides
-    )
+    train, valid, phones = str(speech / "train"), str(speech / "valid"), speech / "valid.phones.ctm"
+    rows = run("demo", [train], valid, out, phones, overrides=overrides, redo=redo)
     transcripts = min((speech / "valid").rglob("*.trans.txt"))
     said = dict(list(read_keyed_lines(transcripts).items())[:EXAMPLES])
     for text, heard in zip(

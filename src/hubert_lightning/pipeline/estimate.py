@@ -30,7 +30,7 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
     disk = sum(
         (FLAC_BYTES_PER_SECOND + VIDEO_BYTES_PER_SECOND * each.preparation["video"]) * each.seconds
         + TAR_BYTES_PER_UTTERANCE * each.utterances
-        for each in (*inputs, *plan.other_inputs)
+        for each in plan.inputs
         if each.preparation
     )
     label_bytes = sum(2 * FRAME_RATE * each.seconds + TAR_BYTES_PER_UTTERANCE * each.utterances for each in inputs)

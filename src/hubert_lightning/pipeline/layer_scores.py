@@ -4,7 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from hubert_lightning.files import fingerprint, read_json, write_json
+from hubert_lightning.files import read_json, write_json
+from hubert_lightning.pipeline.artifacts import fingerprint_of
 from hubert_lightning.pipeline.stages import Run, Stage
 from hubert_lightning.pipeline.unit_stages import LAYERS_FILE
 from hubert_lightning.pipeline.validation import Validation
@@ -32,10 +33,13 @@ def layer_scores(run: Run, validation: Validation) -> dict[str, Rows]:
 
 def _sweeps_that_chose_a_layer(run: Run, phones: str | None) -> dict[str, Rows]:
     targets = [target for stage in run.stages if stage.kind == "cluster" for target in stage.settings["targets"]]
+    outdated = run.outdated()
+    current = {output for stage in run.stages if stage.name not in outdated for output in stage.outputs}
     return {
         call["features"]: read_json(path)
         for call, target in zip(run.calls("evaluate"), targets, strict=True)
         if (path := run.folder / call["folder"] / LAYERS_FILE).exists() and target.get("phones") == phones
+        if f"{call['folder']}/codebook.safetensors" in current
     }
 
 
@@ -44,7 +48,10 @@ def _sweep(run: Run, stage: Stage, validation: Validation) -> Rows:
     of_layers = [call for call in run.calls("cluster") if call["layer"] is not None]
     like = [call for call in of_layers if call["features"] == stage.outputs[0]] or of_layers
     options = {"minutes": SWEEP_MINUTES, "standardize": bool(like and like[-1]["standardize"])}
-    settings = options | {"phones": validation.phones_fingerprint, "model": fingerprint(stage.settings)}
+    settings = options | {
+        "phones": validation.phones_fingerprint,
+        "model": fingerprint_of(run.folder, stage.outputs[0]),
+    }
     kept = model.with_name(SWEEP_FILE)
     if kept.exists() and (stored := read_json(kept))["settings"] == settings:
         return stored["layers"]

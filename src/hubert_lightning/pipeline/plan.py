@@ -8,6 +8,7 @@ from typing import Any
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.storage import is_url
+from hubert_lightning.corpus.writer import RECEIPTS_FOLDER, SETTINGS_FILE
 from hubert_lightning.data.noise import Noise
 from hubert_lightning.data.packed import SPEED_SETTINGS as DATA_SPEED_SETTINGS
 from hubert_lightning.data.packed import listed, packs_per_update
@@ -17,9 +18,18 @@ from hubert_lightning.interop.checkpoint import AUTOENCODER, MODEL_FILE
 from hubert_lightning.models.autoencoder import AutoencoderConfig
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.predictor import ObjectiveConfig
-from hubert_lightning.pipeline.inputs import Input, open_input, open_inputs
+from hubert_lightning.pipeline.idle_settings import require_effect
+from hubert_lightning.pipeline.inputs import Input, apart_from, open_input, open_inputs, renamed
 from hubert_lightning.pipeline.named_models import NamedModels, Shape
-from hubert_lightning.pipeline.recipe import FIT_SECTIONS, TEACHER, AutoencoderTraining, Finetuning, Recipe, Units
+from hubert_lightning.pipeline.recipe import (
+    FIT_SECTIONS,
+    TEACHER,
+    AutoencoderTraining,
+    Finetuning,
+    Preparation,
+    Recipe,
+    Units,
+)
 from hubert_lightning.pipeline.stages import Stage
 from hubert_lightning.results.alignments import read_alignments
 from hubert_lightning.settings import find_settings, merged, read_settings
@@ -35,16 +45,23 @@ MANAGED = {"data": ("train", "valid", "train_labels", "valid_labels", "sampling"
 
 
 class Plan:
-    def __init__(self, recipe: Recipe, train: list[str], valid: str, phones: Path | None, teacher: str | None) -> None:
+    def __init__(
+        self, recipe: Recipe, train: list[str], valid: str, phones: Path | None, teacher: str | None, begun: list[Stage]
+    ) -> None:
+        """`begun` are the stages of the run's folder that have begun and are to be kept."""
+        self.begun = begun
         self.recipe, self.models = recipe, NamedModels(recipe, teacher)
         self.phones = str(Path(phones).absolute()) if phones else None
         self.stages: list[Stage] = []
-        self.other_inputs: list[Input] = []  # the autoencoder's own
+        self.inputs: list[Input] = []
+        self.training: dict[str, tuple[list[Input], Input]] = {}  # each training stage's own, and its validation's
         self._unit_folders: dict[str, list[str]] = {}  # by round
-        video = self._reads_video() if recipe.prepare.video is None else recipe.prepare.video
-        self.preparation = replace(recipe.prepare, video=video)
-        self.train = open_inputs("train", train, self.preparation, recipe.sampling)
-        self.valid = open_input("valid", valid, self.preparation, with_ids=bool(phones))
+        reads_video = self._reads_video()
+        if reads_video and recipe.prepare.video is False:
+            raise UserError("prepare.video is false, and this recipe reads lips. Leave that setting out.")
+        self.preparation = replace(recipe.prepare, video=recipe.prepare.video or reads_video)
+        self._whole_train = open_inputs("train", train, self.preparation, recipe.sampling)
+        self.valid = open_input("valid", valid, self.preparation)
         alignments = read_alignments(phones) if phones else None
         if alignments and self.valid.ids.isdisjoint(alignments.spans):
             raise UserError(
@@ -53,18 +70,44 @@ class Plan:
             )
         self.alignments = alignments.fingerprint if alignments else None
 
+        finetune_valid = autoencoder_valid = self.valid
+        if recipe.finetune and recipe.finetune.valid:
+            finetune_valid = open_input("transcribed-valid", recipe.finetune.valid, self._finetune_preparation)
+        if recipe.autoencoder and recipe.autoencoder.valid:
+            audio_only = replace(self.preparation, video=False)
+            autoencoder_valid = open_input("autoencoder-valid", recipe.autoencoder.valid, audio_only)
+        held_out = [self.valid, finetune_valid]
+        if recipe.autoencoder and not recipe.autoencoder.train:
+            held_out.append(autoencoder_valid)
+        parts = {AUTOENCODER: recipe.autoencoder, "finetune": recipe.finetune}
+        users = {_part(stage) for stage in begun} - {name for name, part in parts.items() if part and part.train}
+        self.train = self._apart(self._whole_train, held_out, self.preparation, *users)
+
         self._prepare("prepare", [*self.train, self.valid])
         if recipe.autoencoder:
-            self._autoencoder(recipe.autoencoder)
+            self._autoencoder(recipe.autoencoder, autoencoder_valid)
         for name, each in recipe.rounds.items():
             self._round(name, each.targets, each.fit)
         for name, units in recipe.scored.items():
             self._units(name, [units], [self.valid])
         if recipe.finetune:
-            self._finetune(recipe.finetune)
+            self._finetune(recipe.finetune, finetune_valid)
         if teacher and not self.models.uses_teacher:
             raise UserError("This recipe does not use --teacher. To start from a model, use the recipe `continue`.")
         self.stages.append(Stage("report", "report", [{"folder": "."}], [REPORT_FILE], {}))
+        if not begun:  # a run that took such a setting goes on
+            require_effect(recipe, self.inputs, self.train, self.training.get(f"{AUTOENCODER}.train", ([],))[0])
+
+    @property
+    def _finetune_preparation(self) -> Preparation:
+        audio_only = self.recipe.finetune and self.recipe.finetune.model.get("streams") == "audio"
+        return replace(self.preparation, video=False) if audio_only else self.preparation
+
+    def _apart(self, train: list[Input], valid: list[Input], preparation: Preparation, *users: str) -> list[Input]:
+        """`users` are the rounds and other parts of the run that read this training audio."""
+        begun = [stage for stage in self.begun if _part(stage) in users]
+        distinct = {each.name: each for each in valid}.values()
+        return [apart_from(each, distinct, preparation, begun) for each in train]
 
     def _reads_video(self) -> bool:
         recipe = self.recipe
@@ -82,27 +125,30 @@ class Plan:
         return "hog" in names or bool(frontends & {"video", "audio-visual"}) or any(each.intake.sees for each in others)
 
     def _prepare(self, name: str, inputs: list[Input]) -> None:
+        self.inputs += inputs
         calls = [each.preparation for each in inputs if each.preparation]
         options = {key: getattr(self.recipe.prepare, key) for key in ("language", "transcripts", "max_seconds")}
         settings = {"prepare": options} | {each.name: each.fingerprint for each in inputs}
         if calls:
             outputs, traces = ([f"{call['corpus']}/{end}" for call in calls] for end in ("corpus.json", "*.tar"))
+            traces += [f"{call['corpus']}/{RECEIPTS_FOLDER}/{SETTINGS_FILE}" for call in calls]
             self.stages.append(Stage(name, "prepare", calls, outputs, settings, traces))
 
-    def _autoencoder(self, own: AutoencoderTraining) -> None:
+    def _autoencoder(self, own: AutoencoderTraining, valid: Input) -> None:
         preparation = replace(self.preparation, video=False)
-        train, valid, sampling = self.train, self.valid, self.recipe.sampling
+        train, sampling = self.train, self.recipe.sampling
         if own.train or own.sampling != Sampling():
             sampling = own.sampling
         if own.train:
             train = open_inputs("autoencoder-train", listed(own.train), preparation, sampling)
-        if own.valid:
-            valid = open_input("autoencoder-valid", own.valid, preparation)
+            train = self._apart(train, [valid, self.valid], preparation, AUTOENCODER)
         sampling.require_corpora(len(train))
-        known = {each.fingerprint: each for each in (*self.train, self.valid)}  # a source is prepared once
-        *train, valid = (known.setdefault(each.fingerprint, each) for each in (*train, valid))
-        self.other_inputs = [each for each in known.values() if each not in (*self.train, self.valid)]
-        self._prepare("autoencoder.prepare", self.other_inputs)
+        known, chosen = [*self.inputs], []
+        for each in (*train, valid):  # a source is prepared once
+            chosen.append(next((other for other in known if other is each or other.is_same(each)), each))
+            known += [each] * (chosen[-1] not in known)
+        *train, valid = chosen
+        self._prepare("autoencoder.prepare", known[len(self.inputs) :])
         sections = {section: getattr(own, section) for section in FIT_SECTIONS}
         fit = merged(self._free_settings() | {"model": {}}, sections, {"task": AUTOENCODER})
         self._train(AUTOENCODER, f"{AUTOENCODER}.train", fit, train, valid, {"sampling": asdict(sampling)})
@@ -161,18 +207,23 @@ class Plan:
         self.stages.append(Stage(f"{name}.evaluate", "evaluate", calls, outputs, {"phones": self.alignments}))
         return folders
 
-    def _finetune(self, finetuning: Finetuning) -> None:
-        train, valid, preparation = self.train, self.valid, self.preparation
-        if finetuning.model.get("streams") == "audio":
-            preparation = replace(preparation, video=False)
+    def _finetune(self, finetuning: Finetuning, valid: Input) -> None:
+        train, preparation = self.train, self._finetune_preparation
+        if not preparation.transcripts and not all(each.has_transcripts for each in (*train, valid)):
+            raise UserError("Fine-tuning needs transcripts, and prepare.transcripts is false. Leave that setting out.")
         if finetuning.train:
-            train = [open_input("transcribed", finetuning.train, preparation)]
-        if finetuning.valid:
-            valid = open_input("transcribed-valid", finetuning.valid, preparation)
+            train = self._apart(
+                [open_input("transcribed", finetuning.train, preparation)], [valid], preparation, "finetune"
+            )
+        elif any(each.leaks for each in train):  # what pre-training began with does not bind fine-tuning
+            begun_with = [stage.settings["train"] for stage in self.begun if stage.name == "finetune"]
+            if [each.fingerprint for each in train] not in begun_with:
+                own_copies = [renamed(each, each.name.replace("train", "transcribed")) for each in self._whole_train]
+                train = self._apart(own_copies, [valid], self.preparation, "finetune")
         self._prepare("finetune.prepare", [each for each in (*train, valid) if each not in (*self.train, self.valid)])
         for each in (*train, valid):
             if not each.has_transcripts:
-                raise UserError(f"Fine-tuning needs transcripts, and the {each.name} source has none.")
+                raise UserError(f"Fine-tuning needs transcripts, and the {each.name} source has none. Add them to it.")
         start = finetuning.model.get("init_from", [TEACHER, *self.recipe.rounds][-1])
         preset = finetuning.preset
         if preset == "auto":
@@ -181,7 +232,7 @@ class Plan:
         own = {section: getattr(finetuning, section) for section in FIT_SECTIONS}
         fit = merged(read_settings(find_settings(preset, ["finetune"])), self._free_settings(), own)
         fit = merged(fit, {"model": {"init_from": start}})
-        data = {"sampling": asdict(self.recipe.sampling)} if train is self.train else {}
+        data = {"sampling": asdict(self.recipe.sampling)} if not finetuning.train else {}
         self._train("finetune", "finetune", fit | {"task": "ctc"}, train, valid, data)
 
     def _free_settings(self) -> dict[str, Any]:
@@ -229,9 +280,19 @@ class Plan:
                 settings["data"][key]["corpus"] = Corpus(sounds).fingerprint
         data |= {"train": [each.location for each in train], "valid": valid.location}
         fit = merged(fit, {"data": data, "trainer": {"default_root_dir": folder}})
-        self.stages.append(
-            Stage(name, "train", [fit], [f"{folder}/{MODEL_FILE}"], settings, [f"{folder}/checkpoints/*.ckpt"])
-        )
+        facts: dict[str, Any] = {
+            "held_out": [sum(each.held_out[0] for each in train), sum(each.held_out[1] for each in train)],
+            "leaks": sum(each.leaks for each in train),
+        }
+        if isinstance(encoder, EncoderConfig):
+            facts["frame_rate"] = encoder.intake.frame_rate
+        self.training[name] = train, valid
+        outputs, traces = [f"{folder}/{MODEL_FILE}"], [f"{folder}/checkpoints/*.ckpt"]
+        self.stages.append(Stage(name, "train", [fit], outputs, settings, traces, facts))
+
+
+def _part(stage: Stage) -> str:
+    return stage.name.partition(".")[0]
 
 
 def _require_trainable(encoder: EncoderConfig, fit: dict[str, Any], label_sets: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.corpus.prepare import MAX_REJECT_SHARE
+from hubert_lightning.corpus.prepare import MAX_REJECT_SHARE, require_options
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.checkpoint import AUTOENCODER
 from hubert_lightning.kernels.precision import Precision
@@ -60,6 +60,9 @@ class Preparation:
     video: bool | None = None
     """By default, whether any stage reads it."""
     max_reject_share: float = MAX_REJECT_SHARE
+
+    def __post_init__(self) -> None:
+        require_options(self.workers, self.max_seconds, self.max_reject_share)
 
 
 @dataclass(frozen=True)
@@ -121,15 +124,19 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     if unknown := set(round_overrides) - set(written_rounds):
         raise UserError(f"{name} has no round {unknown.pop()}. Its rounds are: {', '.join(written_rounds)}.")
     rounds: dict[str, Round] = {}
-    for key in written_rounds:
+    removed = [key for key, value in round_overrides.items() if value is None]
+    if "size" in both and not written_rounds:
+        raise UserError(f"`size` is what rounds start from, and {name} has none. Remove it.")
+    for key in (key for key in written_rounds if key not in removed):
         own, changes = _section(written_rounds, key), _section(round_overrides, key)
         for settings in (own, changes):
             _require_known(settings, ("size", "targets", *FIT_SECTIONS), f"rounds.{key}")
-        size = changes.get("size", own.get("size", both.get("size", "base")))
-        layers = (read_settings(find_settings(size, ["models"], path.parent)), written, own, overrides, changes)
+        size = _read_size(changes.get("size", own.get("size", both.get("size", "base"))), path.parent)
+        layers = (size, written, own, overrides, changes)
         fit = {section: merged(*(_section(layer, section) for layer in layers)) for section in FIT_SECTIONS}
         rounds[key] = Round(_targets(key, own.get("targets", {}), changes.get("targets", {}), list(rounds)), fit)
-    scored = _scored(_section(both, "scored"))
+    _require_removable(written, overrides)
+    scored = _scored(_section(both, "scored"), rounds)
     for key in (*rounds, *scored):
         if (
             not re.fullmatch(r"[A-Za-z][\w-]*", str(key), re.ASCII)
@@ -137,20 +144,63 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
             or (key in rounds and key in scored)
         ):
             raise UserError(f"{key} cannot name a round or scored units. Use a new word of letters, digits, - and _.")
-    # With no round to apply to, the whole run's settings are the autoencoder's.
-    common = [{} if rounds else {key: _section(each, key) for key in FIT_SECTIONS} for each in (written, overrides)]
-    autoencoder = merged(common[0], _section(written, AUTOENCODER), common[1], _section(overrides, AUTOENCODER))
-    return Recipe(
-        autoencoder=None if both.get(AUTOENCODER) is None else _training(AutoencoderTraining, autoencoder, AUTOENCODER),
+    # With no round to apply to, the whole run's settings are the autoencoder's, or else fine-tuning's.
+    parts = {part: _section(both, part) for part in (AUTOENCODER, "finetune") if both.get(part) is not None}
+    common = [
+        {key: _section(each, key) for key in FIT_SECTIONS} for each in ({} if written_rounds else written, overrides)
+    ]
+    if parts and not rounds:
+        heir = next(iter(parts))
+        parts[heir] = merged(common[0], _section(written, heir), common[1], _section(overrides, heir))
+    elif not rounds and (idle := [f"{s}.{key}" for s, own in merged(*common).items() for key in own if key != "wandb"]):
+        raise UserError(f"{idle[0]} has no effect, as this recipe trains nothing. Leave it out.")
+    recipe = Recipe(
+        autoencoder=_training(AutoencoderTraining, parts[AUTOENCODER], AUTOENCODER) if AUTOENCODER in parts else None,
         rounds=rounds,
         scored=scored,
-        finetune=None
-        if both.get("finetune") is None
-        else _training(Finetuning, _section(both, "finetune"), "finetune"),
+        finetune=_training(Finetuning, parts["finetune"], "finetune") if "finetune" in parts else None,
         prepare=build(Preparation, _section(both, "prepare"), "prepare"),
         sampling=build(Sampling, _section(both, "sampling"), "sampling"),
         shared={section: _section(both, section) for section in FIT_SECTIONS},
     )
+    _require_unused(removed, recipe)
+    return recipe
+
+
+def _read_size(size: Any, beside: Path) -> dict[str, Any]:
+    if not isinstance(size, str) or not size:
+        found = "empty" if size in (None, "") else repr(size)
+        raise UserError(f"`size` is {found}. Give a name such as base or small, or a file, or leave the setting out.")
+    path = find_settings(size, ["models"], beside)
+    settings = read_settings(path)
+    _require_known(
+        {name: value for name, value in settings.items() if (name, value) != ("task", "pretrain")}, FIT_SECTIONS, path
+    )
+    return settings
+
+
+def _require_removable(written: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """An override of null removes a round or scored units. On a group of settings it would do nothing."""
+    for key, value in _section(overrides, "scored").items():
+        if value is None and key not in _section(written, "scored"):
+            known = ", ".join(map(str, _section(written, "scored"))) or "none"
+            raise UserError(f"The recipe has no scored.{key} to remove. It scores: {known}.")
+    groups = {f"rounds.{key}": own for key, own in _section(overrides, "rounds").items()}
+    for place, own in (groups | {part: overrides.get(part) for part in (AUTOENCODER, "finetune")}).items():
+        if emptied := [name for name in FIT_SECTIONS if (own or {}).get(name, {}) is None]:
+            raise UserError(f"{place}.{emptied[0]} cannot be removed. Override the settings in it one by one.")
+
+
+def _require_unused(removed: list[str], recipe: Recipe) -> None:
+    users: dict[str, list[Any]] = {f"scored.{key}": [units.features] for key, units in recipe.scored.items()}
+    for key, own in recipe.rounds.items():
+        features = [] if isinstance(own.targets, str) else [each.features for each in own.targets]
+        users[f"rounds.{key}"] = [*features, own.fit["model"].get("init_from")]
+    for user, names in users.items():
+        if gone := [name for name in names if name in removed]:
+            raise UserError(f"{user} needs {gone[0]}, which is removed. Add --{user}=null, or give it another model.")
+    if not (recipe.rounds or recipe.scored or recipe.autoencoder or recipe.finetune):
+        raise UserError("This recipe has nothing to do. Give it a round, units to score, or fine-tuning.")
 
 
 def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[Units] | str:
@@ -168,11 +218,15 @@ def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[U
     return [build(Units, each | changed, f"rounds.{key}.targets") for each in targets]
 
 
-def _scored(entries: dict[str, Any]) -> dict[str, Units]:
+def _scored(entries: dict[str, Any], rounds: dict[str, Round]) -> dict[str, Units]:
     """An entry with lists of sizes or contexts is a sweep, with a set of units for each combination."""
     scored = {}
     for key in (key for key in entries if entries[key] is not None):
-        settings = _section(entries, key)
+        settings = dict(_section(entries, key))
+        if "like" in settings:
+            settings = _like(settings.pop("like"), rounds, f"scored.{key}") | settings
+            if settings["layer"] is None and settings["features"] in rounds:  # it has no layer to compare
+                continue
         swept = {name: settings[name] for name in SWEPT if settings.get(name) and isinstance(settings[name], list)}
         for values in itertools.product(*swept.values()):
             chosen = dict(zip(swept, values, strict=True))
@@ -181,6 +235,14 @@ def _scored(entries: dict[str, Any]) -> dict[str, Units]:
                 raise UserError(f"scored.{key} makes the units {name} a second time. Remove one.")
             scored[name] = build(Units, settings | chosen, f"scored.{key}")
     return scored
+
+
+def _like(name: Any, rounds: dict[str, Round], place: str) -> dict[str, Any]:
+    """The settings of a round's first targets."""
+    if not isinstance(name, str) or name not in rounds:
+        raise UserError(f"{place} is to be like {name}, which is not a round. Name one, or add --{place}=null.")
+    targets = rounds[name].targets
+    return _like(targets, rounds, place) if isinstance(targets, str) else asdict(targets[0])
 
 
 def _training(kind: type[Section], settings: dict[str, Any], place: str) -> Section:

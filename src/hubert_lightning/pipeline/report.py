@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.files import atomic_write, read_json
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.checkpoint import AUTOENCODER
+from hubert_lightning.pipeline.briefing import leak_caution
 from hubert_lightning.pipeline.layer_scores import layer_scores
 from hubert_lightning.pipeline.plan import REPORT_FILE
 from hubert_lightning.pipeline.scores import results
 from hubert_lightning.pipeline.stages import Run, Stage
+from hubert_lightning.pipeline.usage import Lengths, Usage
 from hubert_lightning.pipeline.validation import Validation
 from hubert_lightning.results import page, plots
 from hubert_lightning.results.curves import training_plots
@@ -39,6 +43,13 @@ RESULT_COLUMNS = {  # the main figures first, where a phone shows them
     "phone_purity": ("Phone purity", ".3f"),
     "cluster_purity": ("Cluster purity", ".3f"),
 }
+USAGE_COLUMNS = {
+    "stage": ("Stage", ""),
+    "hours": ("Hours", ",.3f"),
+    "passes": ("Passes", ",.1f"),
+    "hours_left_out": ("Hours left out", ",.3f"),
+    "left_out": ("Left out", ""),
+}
 TRANSCRIPT_COLUMNS = {"id": ("Utterance", ""), "reference": ("Said", ""), "hypothesis": ("Heard", "")}
 
 
@@ -50,11 +61,16 @@ def report(folder: Path) -> Path:
     """
     run = Run.open(folder)
     rows, validation = results(run), Validation(run)
-    aligned = _aligned_utterances(validation)
+    aligned, outdated = _aligned_utterances(validation), run.outdated()
     counts = _phone_counts(validation, aligned)
     phones = validation.alignments.phones if validation.alignments else []
     sections = [
         page.section("Results", _about_results(rows), [page.table(rows, RESULT_COLUMNS)]),
+        page.section(
+            "Training audio",
+            "What each stage trains on. Passes are the audio in all its updates, divided by those hours.",
+            [page.table(list(_usages(run, validation)), USAGE_COLUMNS)],
+        ),
         page.section(
             "Kohonen lattices",
             "A cell is a neuron, coloured by the phone most often spoken when it wins. It is paler the smaller that "
@@ -72,7 +88,7 @@ def report(folder: Path) -> Path:
             "The spectrogram, above any phones and units. A blue box is a stretch of one unit.",
             _utterance(validation, aligned),
         ),
-        *(_training(run, stage) for stage in run.stages if stage.kind == "train"),
+        *(_training(run, stage) for stage in run.stages if stage.kind == "train" and stage.name not in outdated),
         page.section(
             "Unit usage",
             "The share of the validation frames that each unit takes.",
@@ -108,8 +124,19 @@ def _cautions(run: Run) -> Iterator[str]:
         yield "This demo's speech is synthetic, from eSpeak NG. Its scores say nothing about real speech."
     if waiting := [stage.name for stage in run.stages if stage.kind != "report" and not run.is_done(stage)]:
         yield f"This run is unfinished. Stages left: {', '.join(waiting)}."
+    if outdated := run.outdated():
+        yield f"The results of these stages are not shown, because their inputs have changed: {', '.join(outdated)}."
+    yield from (leak_caution(stage) for stage in run.stages if stage.facts.get("leaks"))
     if not run.phones and any(run.calls("evaluate")):
         yield "This run has no phone times. To score its units, repeat `hubert run` with --phones."
+
+
+def _usages(run: Run, validation: Validation) -> Iterator[dict[str, Any]]:
+    for stage in (stage for stage in run.stages if stage.kind == "train"):
+        with validation.optional(f"The audio of {stage.name} is not counted."):
+            places = [each if is_url(each) else run.folder / each for each in stage.calls[0]["data"]["train"]]
+            if all(map(Corpus.exists, places)):
+                yield {"stage": stage.name} | Usage(stage, [Lengths.of_corpus(Corpus(each)) for each in places]).row
 
 
 def _aligned_utterances(validation: Validation) -> np.ndarray:

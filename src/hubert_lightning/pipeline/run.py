@@ -1,25 +1,31 @@
 """`hubert run` and `hubert finetune`."""
 
+import logging
 import secrets
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hubert_lightning.changes import require_same_settings
 from hubert_lightning.data.dealing import packs_per_rank
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import RUN_FILE, remove_partials, sole_writer
+from hubert_lightning.pipeline.briefing import Briefing
 from hubert_lightning.pipeline.estimate import estimate
 from hubert_lightning.pipeline.jobs import active_jobs, job_names
 from hubert_lightning.pipeline.local import local_devices, run_locally
 from hubert_lightning.pipeline.plan import Plan
-from hubert_lightning.pipeline.recipe import FIT_SECTIONS, read_recipe
+from hubert_lightning.pipeline.recipe import read_recipe
+from hubert_lightning.pipeline.reconcile import note_redo, reconcile, repeats_redo, require_same_sources
+from hubert_lightning.pipeline.redo import note_inputs, set_aside, stages_to_redo
 from hubert_lightning.pipeline.scores import results
 from hubert_lightning.pipeline.site import Resources, Site, read_site, resources_for
-from hubert_lightning.pipeline.stages import Run
+from hubert_lightning.pipeline.stages import Run, Stage
 from hubert_lightning.pipeline.status import status
 from hubert_lightning.pipeline.submit import submit, write_scripts
+from hubert_lightning.settings import merged
+
+log = logging.getLogger(__name__)
 
 
 def run(
@@ -32,6 +38,7 @@ def run(
     slurm: str | None = None,
     dry_run: bool = False,
     overrides: dict[str, Any] | None = None,
+    redo: list[str] | None = None,
 ) -> Any:
     """Run a recipe, or continue it. Any of its settings can be overridden, as in --trainer.max_steps=1000.
 
@@ -45,25 +52,32 @@ def run(
         slurm: A site, as a YAML file or a name. Submits the stages as a chain of jobs. Override with --site.NAME.
         dry_run: Check everything, write any job scripts, and estimate disk and GPU-hours, but start nothing.
         overrides: Nested settings.
+        redo: Move these stages or rounds, and all that depends on them, to set-aside/ in the run's folder, and make
+            them again. Their settings may change.
     """
     overrides, out = dict(overrides or {}), Path(out).resolve()
     if "site" in overrides and not slurm:
         raise UserError("--site.* changes the site given as --slurm, and none is given.")
     site = read_site(slurm, overrides.pop("site", {})) if slurm else None
-    settings = read_recipe(recipe, overrides)
-    if not phones and (out / RUN_FILE).exists() and (known := Run.open(out).phones):
-        phones = Path(known)
-    plan = Plan(settings, train, valid, phones, teacher)
+    settings, redo = read_recipe(recipe, overrides), redo or []
+    before = _stored(out)
+    if redo and not before:
+        raise UserError(f"{out} holds no run yet, so there is nothing to redo. Leave out --redo.")
+    if not phones and before and before.phones:
+        phones = Path(before.phones)
+    redone = stages_to_redo(before, redo) if before and redo else []
+    active = active_jobs(before) if before else {}
+    plan = Plan(settings, train, valid, phones, teacher, _begun(before, active, redone))
     _require_even_shares(plan, site)
+    briefing = Briefing(plan, out)
+    briefing.require_enough()
     if out.exists() and not (out / RUN_FILE).exists() and any(not path.name.startswith(".") for path in out.iterdir()):
         raise UserError(f"{out} already holds other files. Choose a new or empty folder.")
 
     with sole_writer(out):
         remove_partials(out)
-        before = Run.open(out) if (out / RUN_FILE).exists() else None
-        active = active_jobs(before) if before else {}
-        if active and not site:
-            raise UserError(f"{out} has jobs on SLURM. Wait for them, or stop them with `hubert cancel`.")
+        if (latest := _stored(out)) != before:  # another process has planned it in the meantime
+            before, active = latest, active_jobs(latest) if latest else {}
         planned = Run(
             folder=out,
             recipe=Path(recipe).stem,
@@ -74,15 +88,29 @@ def run(
             model=next((stage.outputs[0] for stage in reversed(plan.stages) if stage.kind == "train"), None),
             stages=plan.stages,
         )
-        stale = _reconcile(before, planned, active) if before else []
+        if before and redone and repeats_redo(before, _begun(before, active, []), planned, plan.inputs, redo):
+            log.info("This redo is under way, and is continued.")
+            redone = []
+        if active and (redone or not site):
+            raise UserError(f"{out} has jobs on SLURM. Wait for them, or stop them with `hubert cancel`.")
+        stale = reconcile(before, _begun(before, active, redone), planned) if before else []
+        require_same_sources(out, plan.inputs, redone)
+        for usage in briefing.usages:
+            log.info("%s", usage)
+        for caution in briefing.cautions:
+            log.warning("%s", caution)
+        if before and not dry_run:
+            note_inputs(before)
+            set_aside(before, redone, with_notes=True)
         if not (before and dry_run):
             for output in stale:
                 (out / output).unlink(missing_ok=True)
             planned.save()
+            note_redo(planned, redo)
         if dry_run:
-            scripts = {job.name: str(job.path) for job in write_scripts(planned, site)} if site else {}
-            tflops = site["train"].sustained_tflops if site else Resources.sustained_tflops
-            return estimate(plan, tflops) | ({"scripts": scripts} if scripts else {})
+            return _forecast(plan, planned, site, briefing, redone)
+        if outdated := planned.outdated():
+            log.warning("These are set aside and made again if their inputs come out changed: %s", ", ".join(outdated))
         if site:
             submit(planned, site)
             return status(out)
@@ -99,6 +127,7 @@ def finetune(
     slurm: str | None = None,
     dry_run: bool = False,
     overrides: dict[str, Any] | None = None,
+    redo: list[str] | None = None,
 ) -> Any:
     """Fine-tune a model for recognition. Any setting can be overridden, as in --model.learning_rate=1e-4.
 
@@ -112,10 +141,35 @@ def finetune(
         slurm: A site, as a YAML file or a name.
         dry_run: Check everything and estimate the cost, but start nothing.
         overrides: Nested settings.
+        redo: Move these stages, and all that depends on them, to set-aside/ in the run's folder, and make them again.
     """
-    overrides = overrides or {}
-    own = {"preset": preset} | {section: overrides[section] for section in FIT_SECTIONS if section in overrides}
-    return run("finetune", train, valid, out, None, model, slurm, dry_run, overrides | {"finetune": own})
+    overrides = merged({"finetune": {"preset": preset}}, overrides or {})
+    if given := {"train", "valid"} & set(overrides["finetune"]):
+        raise UserError(f"Give the audio as --{min(given)}, and leave out --finetune.{min(given)}.")
+    return run("finetune", train, valid, out, None, model, slurm, dry_run, overrides, redo)
+
+
+def _stored(folder: Path) -> Run | None:
+    return Run.open(folder) if (folder / RUN_FILE).exists() else None
+
+
+def _begun(run: Run | None, active: dict[str, str], redone: list[Stage]) -> list[Stage]:
+    """The stages that have begun or are queued, and are to be kept."""
+    if not run:
+        return []
+    kept = [stage for stage in run.stages if stage not in redone]
+    return [stage for stage in kept if run.has_begun(stage) or any(name in active for name in job_names(run, stage))]
+
+
+def _forecast(plan: Plan, planned: Run, site: Site | None, briefing: Briefing, redone: list[Stage]) -> dict[str, Any]:
+    tflops = site["train"].sustained_tflops if site else Resources.sustained_tflops
+    extras = {
+        "training": {usage.stage.name: usage.row for usage in briefing.usages},
+        "cautions": briefing.cautions,
+        "would_set_aside": [stage.name for stage in redone],
+        "scripts": {job.name: str(job.path) for job in write_scripts(planned, site)} if site else {},
+    }
+    return estimate(plan, tflops) | {name: value for name, value in extras.items() if value}
 
 
 def _require_even_shares(plan: Plan, site: Site | None) -> None:
@@ -132,20 +186,3 @@ def _require_even_shares(plan: Plan, site: Site | None) -> None:
             packs_per_rank(stage.packs_per_update, devices, stage.settings["data"]["pack_seconds"])
         except UserError as error:
             raise UserError(f"{stage.name}: {error}") from None
-
-
-def _reconcile(before: Run, planned: Run, active: dict[str, str]) -> list[str]:
-    """Refuse a change to a stage that has begun. Returns the scores that new phone times make stale."""
-    wanted, stale = {stage.name: stage for stage in planned.stages}, []
-    for stage in before.stages:
-        queued = any(name in active for name in job_names(before, stage))
-        if not (before.has_begun(stage) or queued):
-            continue
-        if stage.name not in wanted:
-            if stage.kind != "prepare":
-                raise UserError(f"{before.folder} has a stage {stage.name}, and this recipe has not. Use a new --out.")
-        elif stage.kind == "evaluate" and stage.settings != wanted[stage.name].settings:
-            stale += stage.outputs
-        else:
-            require_same_settings(f"{stage.name} of {before.folder}", stage.settings, wanted[stage.name].settings)
-    return stale

@@ -11,7 +11,7 @@ from hubert_lightning.pipeline.stages import Run, Stage
 
 
 def status(folder: Path) -> list[dict[str, Any]]:
-    """Show each stage's state, job, progress and time left, and for a failed one the cause and its log.
+    """Show each stage's state, job, progress and time left, and for a failed or outdated one the cause.
 
     Args:
         folder: The run.
@@ -42,6 +42,8 @@ def _state(run: Run, stage: Stage, entries: list[QueueEntry]) -> tuple[str, str 
         return "done", None
     if "RUNNING" in states or has_writer(notes):
         return "running", None
+    if not any(entry.is_active for entry in entries) and (cause := run.outdated().get(stage.name)):
+        return "outdated", cause
     failures = [
         entry.state for entry in entries if not entry.is_active and entry.state not in ("COMPLETED", "CANCELLED")
     ]

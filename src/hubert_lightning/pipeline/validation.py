@@ -26,8 +26,11 @@ class Validation:
         """Of the phone times as they are now or, if they have gone, as the run knew them."""
         self.labels: dict[str, LabelSet] = {}
 
+        outdated = run.outdated()
+        stale = {output for stage in run.stages if stage.name in outdated for output in stage.outputs}
         for call in run.calls("evaluate"):
-            if LabelSet.exists(folder := run.folder / call["folder"] / "labels/valid"):
+            folder = run.folder / call["folder"] / "labels/valid"
+            if LabelSet.exists(folder) and f"{call['folder']}/labels/valid/labels.json" not in stale:
                 self.labels[call["folder"].removesuffix("/units")] = LabelSet(folder)
         location = run.corpora["valid"][0]
         with self.optional("The validation audio is not shown."):

@@ -1,0 +1,27 @@
+"""Sparing tests that plan and run many times the parsing and drawing that take most of a tiny run's time."""
+
+import json
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
+
+from hubert_lightning.pipeline import plan, report
+from hubert_lightning.tasks.lightning_cli import parse_fit_settings
+
+SVG = "<svg></svg>"
+
+
+@cache
+def _parsed(settings, place):
+    return parse_fit_settings(json.loads(settings), place)
+
+
+@contextmanager
+def quick_runs():
+    with (
+        mock.patch.object(plan, "parse_fit_settings", lambda fit, place: _parsed(json.dumps(fit), place).clone()),
+        mock.patch.object(report.plots, "usage_plot", return_value=SVG),
+        mock.patch.object(report, "training_plots", return_value={"Loss": SVG}),
+        mock.patch.object(report, "spectrogram", return_value=SVG),
+    ):
+        yield
