@@ -17,6 +17,7 @@ from hubert_lightning.corpus.writer import Part
 from hubert_lightning.errors import UserError
 from hubert_lightning.files import atomic_write, remove_partials, sole_writer, write_text
 from hubert_lightning.pipeline.code_record import require_recorded_code
+from hubert_lightning.pipeline.redo import begin
 from hubert_lightning.pipeline.stages import Run, Stage
 from hubert_lightning.progress import Progress
 from hubert_lightning.ranks import launch_rank
@@ -58,6 +59,7 @@ def execute(run: Run, stage: Stage, part: Part | None = None, resources: dict[st
     tracking = wandb_run.for_stage(run.folder / WANDB_FALLBACK_FILE) if logs else nullcontext()
     with _recording(run.notes(stage), part), tracking, chdir(run.folder):
         require_recorded_code(run)
+        begin(run, stage)
         results = [_call(run, stage, arguments, part, resources or {}) for arguments in stage.calls]
         if part is None and stage.kind not in ("train", "report"):
             _track(run, stage, results)
