@@ -41,6 +41,9 @@ def _between_sources(train: Catalog, valid: Catalog) -> Iterator[int]:
     if len(np.unique(train.firsts[suspects])) > MAX_COMPARISONS:  # as when all clips are equally long
         suspects &= np.isin(train.stamps(), valid.stamps()) | np.isin(train.id_hashes, valid.id_hashes)
 
+    by_stamp: dict[tuple[int, object], list[Record]] = defaultdict(list)
+    by_glance: dict[tuple[int, int], list[int]] = defaultdict(list)
+
     @cache
     def glance(catalog: Catalog, number: int) -> tuple[int, int]:
         size = int(catalog.sizes[number])
@@ -50,17 +53,22 @@ def _between_sources(train: Catalog, valid: Catalog) -> Iterator[int]:
     def whole(catalog: Catalog, number: int) -> int:
         return digest(catalog[number], catalog.root)
 
-    def is_same_file(number: int, other: int) -> bool:
-        if train.stamps()[number] == valid.stamps()[other] and train[number].span == valid[other].span:
-            return True
-        return whole(train, int(train.firsts[number])) == whole(valid, int(valid.firsts[other])) != UNREADABLE
+    @cache
+    def by_digest(seen: tuple[int, int]) -> dict[int, list[Record]]:
+        found = defaultdict(list)
+        for other in by_glance[seen]:
+            found[whole(valid, int(valid.firsts[other]))].append(valid[other])
+        return found | {UNREADABLE: []}
 
-    by_glance = defaultdict(list)
     for other in np.flatnonzero(np.isin(valid.sizes, train.sizes[suspects])).tolist():
+        by_stamp[int(valid.stamps()[other]), valid[other].span].append(valid[other])
         by_glance[glance(valid, int(valid.firsts[other]))].append(other)
     for number in np.flatnonzero(suspects).tolist():
-        others = by_glance.get(glance(train, int(train.firsts[number])), ())
-        if any(_at_the_same_time(train[number], valid[other]) and is_same_file(number, other) for other in others):
+        record, first = train[number], int(train.firsts[number])
+        others = by_stamp.get((int(train.stamps()[number]), record.span), [])  # the very file, which need not be read
+        if not others and glance(train, first) in by_glance:
+            others = by_digest(glance(train, first)).get(whole(train, first), [])
+        if any(_at_the_same_time(record, other) for other in others):
             yield number
 
 
