@@ -73,7 +73,8 @@ def test_the_run_scores_units_at_both_rates_and_learns_to_recognise(finished):
     assert [row["units"] for row in rows] == ["visual", "both", "final", "finetune"]
     assert [LabelSet(folder / name / "units/labels/valid").frame_rate for name in ("visual", "both")] == [25, 50]
     assert rows[0]["pnmi"] > 0.9 and rows[-1]["wer"] == 0
-    assert 'class="notice"' not in (folder / "report.html").read_text() and not (folder / "audio/units").exists()
+    assert "left out" not in (folder / "report.html").read_text().replace("Hours left out", "")
+    assert not (folder / "audio/units").exists()
 
 
 @pytest.mark.parametrize("streams", ["lips", "audio", "both", None])

@@ -91,7 +91,7 @@ def test_two_corpora_with_the_same_names_and_sizes_are_two():
 def test_a_round_that_followed_a_deleted_one_is_not_passed_off_as_current():
     earlier = Path("run/round2/model.ckpt").read_bytes()
     shutil.rmtree("run/round1")
-    assert [name for name, state in states().items() if state == "outdated"] == ROUND2
+    assert [name for name, state in states().items() if state == "outdated"] == [*ROUND2, "report"]
     page = Path(hubert("report", "run").out.strip()).read_text()
     assert "their inputs have changed: round2.cluster" in page and "Pre-training: round2" not in page
     assert "<h2>Results" not in page
@@ -106,7 +106,7 @@ def test_a_replaced_model_outdates_what_followed_and_labels_that_come_out_the_sa
     shutil.rmtree("run/round1/units/labels")
     assert ran(hubert(*command())) == ["round1.label"] and not Path("run/set-aside").exists()
     shutil.copy("run/round2/model.ckpt", "run/round1/model.ckpt")
-    assert [name for name, state in states().items() if state == "outdated"] == ROUND2
+    assert [name for name, state in states().items() if state == "outdated"] == [*ROUND2, "report"]
 
 
 def test_redo_keeps_everything_and_lets_settings_change():

@@ -124,7 +124,7 @@ def _cautions(run: Run) -> Iterator[str]:
         yield "This demo's speech is synthetic, from eSpeak NG. Its scores say nothing about real speech."
     if waiting := [stage.name for stage in run.stages if stage.kind != "report" and not run.is_done(stage)]:
         yield f"This run is unfinished. Stages left: {', '.join(waiting)}."
-    if outdated := run.outdated():
+    if outdated := [name for name in run.outdated() if name != "report"]:
         yield f"The results of these stages are not shown, because their inputs have changed: {', '.join(outdated)}."
     yield from (leak_caution(stage) for stage in run.stages if stage.facts.get("leaks"))
     if not run.phones and any(run.calls("evaluate")):

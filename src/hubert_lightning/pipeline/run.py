@@ -109,7 +109,7 @@ def run(
             note_redo(planned, redo)
         if dry_run:
             return _forecast(plan, planned, site, briefing, redone)
-        if outdated := planned.outdated():
+        if outdated := [name for name in planned.outdated() if name != "report"]:
             log.warning("These are set aside and made again if their inputs come out changed: %s", ", ".join(outdated))
         if site:
             submit(planned, site)

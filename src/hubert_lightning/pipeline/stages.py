@@ -113,6 +113,8 @@ class Run:
             makers = filter(None, map(self.maker, stage.inputs))
             if unready := [maker.name for maker in makers if maker.name in causes or not self._has_outputs(maker)]:
                 cause = f"It was made from {unready[0]}, which has to be made again."
+            elif stage.kind == "report" and causes:
+                cause = "It may show results that are outdated."
             elif self.inputs_file(stage).exists() and (changed := self.changed_input(stage, remote=False)):
                 cause = f"It was made from another {changed}."
             else:
