@@ -194,14 +194,19 @@ def curve(bench: Bench) -> None:
 
 def small(bench: Bench) -> None:
     speech = bench.real_speech()
-    sources = ["--train", speech / ("train" if ON_GPU else "valid"), "--valid", speech / "valid"]
+    sources = [
+        "--train",
+        speech / "train" if ON_GPU else min((speech / "train").iterdir()),
+        "--valid",
+        speech / "valid",
+    ]
     options = ["--phones", speech / "valid.phones.ctm", "--out", bench.folder / "small"]
     rows, seconds = timed(hubert_json, "run", "small", *sources, *options, *[] if ON_GPU else ["--trainer.max_steps=5"])
     print(f"small takes {seconds:.0f} s. PNMI:", ", ".join(f"{row['units']} {row['pnmi']:.3f}" for row in rows))
 
 
 def kohonen(bench: Bench) -> None:
-    sources = ["--train", bench.corpus, "--valid", bench.corpus, "--out", bench.folder / "kohonen"]
+    sources = ["--train", bench.corpus, "--valid", bench.folder / "audio/0.flac", "--out", bench.folder / "kohonen"]
     print(run(*HUBERT, "run", "kohonen-small", *sources, "--data.epoch_steps=10", "--trainer.max_steps=50")[0])
 
 

@@ -110,6 +110,7 @@ def compare(train: Path, valid: Path, steps: int = 20) -> None:
         "data.batch_seconds": BATCH_SECONDS,
         "data.pack_seconds": BATCH_SECONDS,
         "trainer.max_steps": steps,
+        "scored.final": "null",
     }
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         sources = ["--train", train, "--valid", valid, "--teacher", MODEL, "--out", ours]

@@ -5,8 +5,8 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from corpus_helpers import by_id, chirp, similarity, write_audio, write_with_ffmpeg
-from support import hubert, read_audio
+from corpus_helpers import by_id, chirp, reasons, similarity, write_audio, write_with_ffmpeg
+from support import hubert, read_audio, refusal
 
 from hubert_lightning.corpus.audio import resampled_blocks, stream_audio
 from hubert_lightning.corpus.corpus import Corpus
@@ -133,3 +133,18 @@ def test_prepare_keeps_a_long_mp3_that_is_damaged_near_its_end_and_names_it(tmp_
     for name, seconds in (("damaged", 50), ("joined", 100)):
         kept = sum(len(piece.audio) for id_, piece in pieces.items() if id_.startswith(name))
         assert kept / 16_000 == pytest.approx(seconds, abs=0.03)
+
+
+def test_damage_is_listed_counts_as_lost_hours_and_never_leaves_words_without_audio(tmp_path):
+    (tmp_path / "in").mkdir()
+    data = encoded(tmp_path, "tagged.mp3", 10)
+    for name, count in (("scratched", 300), ("holed", len(data) // 5)):
+        (tmp_path / f"in/{name}.mp3").write_bytes(zeroed(data, 0.5, count))
+        (tmp_path / f"in/{name}.txt").write_text("SOME WORDS")
+    hubert("prepare", tmp_path / "in", tmp_path / "with", "--workers=1", "--max-reject-share=0.6")
+    assert list(by_id(Corpus(tmp_path / "with"))) == ["scratched"]
+    assert "would not match" in reasons(tmp_path / "with")["holed"]
+    assert "damaged in places" in reasons(tmp_path / "with")["scratched"]
+    assert "10% of the audio" in refusal(
+        "prepare", tmp_path / "in", tmp_path / "out", "--workers=1", "--no-transcripts"
+    )

@@ -1,10 +1,12 @@
 """Long recordings are cut, and their phone times go with the pieces."""
 
+import json
+
 import numpy as np
 import pytest
 from corpus_helpers import write_audio
 from inference_helpers import save_recognizer
-from support import TONES, hubert, refusal, tone_audio
+from support import TINY_RECIPE, TONES, hubert, refusal, tone_audio
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.results.alignments import read_alignments
@@ -77,3 +79,15 @@ def test_a_segment_counts_from_its_own_start_and_a_recording_from_the_files(talk
         "evaluate", labels_of(tmp_path / "corpus", talk, tmp_path / "labels"), "--phones", phones, "--json"
     ).json
     assert found["utterances"] > 1 and found["scored_share"] > 0.999 and found["pnmi"] > 0.85
+
+
+def test_a_run_and_its_report_score_a_prepared_corpus_of_pieces(talk, tmp_path):
+    recipe = TINY_RECIPE | {"trainer": {"max_steps": 1}, "rounds": {"round1": TINY_RECIPE["rounds"]["round1"]}}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    phones = write_ctm(tmp_path / "talk.ctm", {"talk": talk[1]["talk"]})
+    write_audio(tmp_path / "train/x.wav", tone_audio(talk[1]["talk"][::-3].repeat(20), np.random.default_rng(1)))
+    sources = ["--train", tmp_path / "train", "--valid", talk[0] / "corpus", "--phones", phones]
+    (row,) = hubert("run", tmp_path / "recipe.yaml", *sources, "--out", tmp_path / "run", "--json").json
+    assert row["scored_share"] == pytest.approx(100 / 108, 0.01) and row["pnmi"] > 0.8
+    page = (tmp_path / "run/report.html").read_text()
+    assert "Audio scored" in page and "talk@" in page and ">phones<" in page and "is left out" not in page

@@ -173,13 +173,14 @@ def test_scores_are_printed_when_no_folder_is_given(model, corpus, tmp_path, mon
 
 
 def test_finetune_resumes_exactly(model, corpus, tmp_path):
+    valid = write_corpus(tmp_path / "valid", [[spoken("да ад", np.random.default_rng(1))]], ["да ад"])
     arguments = [
         "finetune",
         model,
         "--train",
         corpus,
         "--valid",
-        corpus,
+        valid,
         "--preset=small-ctc",
         "--trainer.max_steps=4",
         "--data.pack_seconds=4",

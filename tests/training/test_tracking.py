@@ -186,7 +186,8 @@ def test_audio_and_weights_go_only_on_request(tones, tmp_path):
 def test_every_panel_of_the_dashboard_is_logged_by_a_run(speech, tmp_path):
     recipe = TINY_RECIPE | {"finetune": {"preset": "small-ctc", "trainer": {"max_steps": 2}}}
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(recipe))
-    sources = ["--train", speech / "valid", "--valid", speech / "valid", "--phones", speech / "valid.phones.ctm"]
+    train = min((speech / "train").iterdir())
+    sources = ["--train", train, "--valid", speech / "valid", "--phones", speech / "valid.phones.ctm"]
     hubert("run", tmp_path / "tiny.yaml", *sources, "--out", tmp_path / "run", "--prepare.workers=1")
     panels = [keys for section in CURVES.values() for keys in section.values()] + list(BARS.values())
     logged = {key for row in history(tmp_path) for key in row}

@@ -24,6 +24,7 @@ from hubert_lightning.corpus.video import read_mouths
 from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames
 
+MAX_GAP_SECONDS, MAX_GAP_SHARE = 0.2, 0.01  # beyond both, words of a transcript would have no audio
 SEARCH_SECONDS = 5  # how far the border between two sections may move to reach a pause
 
 
@@ -51,6 +52,7 @@ class Converter:
     def write_shard(self, shard: int, entries: list[Entry]) -> None:
         kept: list[int] = []
         rejects, rejected_pieces, speakers, sources, unused_transcripts = [], [], set(), [], []
+        all_gaps: list[dict[str, Any]] = []
         transcribed = total_samples = 0
         # Utterances wait on disk, so that a file that fails late leaves none, and a recording's pieces can be mixed.
         with Spool() as spool:
@@ -63,8 +65,9 @@ class Converter:
                 sources.append((entry.number, entry.stamp, content))
                 known = {name: value for name in ("text", "speaker", "language") if (value := getattr(record, name))}
                 faults: list[dict[str, Any]] = []
+                gaps: list[dict[str, Any]] = []
                 try:
-                    for piece, sheets in self._utterances(entry, faults):
+                    for piece, sheets in self._utterances(entry, faults, gaps):
                         if is_piece := piece.id != record.id:
                             known.pop("text", None)
                         fields = {"flac": piece.flac, "json": json.dumps({"id": piece.id, **known}).encode(), **sheets}
@@ -77,6 +80,7 @@ class Converter:
                     rejects.append({**reject, "number": entry.number, "too_short": isinstance(error, TooShort)})
                     continue
                 rejected_pieces += faults
+                all_gaps += gaps
                 kept.extend(range(first, len(spool)))
                 speakers.add(record.speaker)
                 transcribed += "text" in known
@@ -90,6 +94,7 @@ class Converter:
                 "speakers": sorted(filter(None, speakers)),
                 "rejects": rejects,
                 "rejected_pieces": rejected_pieces,
+                "gaps": all_gaps,
                 "unused_transcripts": unused_transcripts,
                 "sources": sources,
             }
@@ -103,14 +108,16 @@ class Converter:
             return stated_seconds(record, self.root) / entry.num_sections or None
         return record.end - (record.start or 0) if record.end else None
 
-    def _utterances(self, entry: Entry, faults: list[dict[str, Any]]) -> Iterator[tuple[Piece, dict[str, bytes]]]:
+    def _utterances(
+        self, entry: Entry, faults: list[dict[str, Any]], gaps: list[dict[str, Any]]
+    ) -> Iterator[tuple[Piece, dict[str, bytes]]]:
         """Each piece with its sheets of mouths. One whose pictures are unusable goes to `faults`, unless all are."""
         if not self.video:
-            yield from ((piece, {}) for piece in self._pieces(entry))
+            yield from ((piece, {}) for piece in self._pieces(entry, gaps))
             return
         pictures, any_kept = None, False
         with ExitStack() as stack:
-            for piece in self._pieces(entry):
+            for piece in self._pieces(entry, gaps):
                 pictures = pictures or stack.enter_context(open_pictures(entry.record.pictures(self.root), piece.start))
                 num_frames = count_frames(piece.num_samples, VIDEO_RATE)
                 try:
@@ -124,7 +131,7 @@ class Converter:
         if not any_kept:
             raise BadVideo(faults[0]["reason"])
 
-    def _pieces(self, entry: Entry) -> Iterator[Piece]:
+    def _pieces(self, entry: Entry, gaps: list[dict[str, Any]]) -> Iterator[Piece]:
         record = entry.record
         try:
             source = record.audio(self.root)
@@ -140,7 +147,7 @@ class Converter:
                 end = _border(source, decoder.seconds, entry, entry.section + 1)
             if decoder.seconds > MAX_RECORDING_HOURS * 3600:
                 raise BadAudio(f"too long (over {MAX_RECORDING_HOURS} hours; split the file)")
-            blocks = resampled_blocks(decoder, start, end)
+            blocks = _noting_gaps(resampled_blocks(decoder, start, end), decoder, record, whole, gaps)
             if _is_stored_format(decoder, record) and decoder.seconds <= longest:
                 num_samples = sum(map(len, blocks))
                 flac = source if isinstance(source, bytes) else source.read_bytes()
@@ -162,6 +169,20 @@ class Converter:
                 is_last = following is None and end is None
                 yield Piece(f"{record.id}@{start:.2f}", encode_flac(piece), len(piece), start, is_last)
                 start += len(piece) / SAMPLE_RATE
+
+
+def _noting_gaps(
+    blocks: Iterator[np.ndarray], decoder: Decoder, record: Record, whole: bool, gaps: list[dict[str, Any]]
+) -> Iterator[np.ndarray]:
+    seconds = 0.0
+    for block in blocks:
+        seconds += len(block) / SAMPLE_RATE
+        yield block
+    if lost := decoder.lost_seconds:
+        if whole and seconds <= MAX_UTTERANCE_SECONDS and lost > max(MAX_GAP_SECONDS, MAX_GAP_SHARE * seconds):
+            raise BadAudio(f"damaged ({lost:.2f} s cannot be decoded, so its transcript or units would not match)")
+        reason = f"damaged in places ({lost:.2f} s cannot be decoded, and the rest is kept)"
+        gaps.append({"id": record.id, "path": record.path, "reason": reason, "seconds": lost})
 
 
 def _is_stored_format(decoder: Decoder, record: Record) -> bool:

@@ -182,14 +182,16 @@ def _seal(catalog: Catalog, writer: ShardWriter, max_reject_share: float) -> Non
     unused_transcripts: set[str] = set()
     rejects: list[dict[str, Any]] = []
     pieces: list[dict[str, Any]] = []  # left out of recordings that are otherwise kept
+    gaps: list[dict[str, Any]] = []  # damage in recordings that are kept
     for notes in writer.notes(catalog.num_shards):
         totals.update({name: notes[name] for name in ("utterances", "num_samples", "transcribed")})
         speakers.update(notes["speakers"])
         unused_transcripts.update(notes["unused_transcripts"])
         rejects += notes["rejects"]
         pieces += notes["rejected_pieces"]
+        gaps += notes.get("gaps", [])
     seconds = totals["num_samples"] / SAMPLE_RATE
-    losses = judge_rejects(catalog, writer.folder, rejects, pieces, seconds, max_reject_share)
+    losses = judge_rejects(catalog, writer.folder, rejects, pieces, gaps, seconds, max_reject_share)
     if unused_transcripts:
         log.warning(
             "%d transcribed recordings, such as %s, are over %d s. They are cut at pauses, and their transcripts are "

@@ -35,7 +35,13 @@ class Remedies(NamedTuple):
 
 
 def judge_rejects(
-    catalog: Catalog, folder: Path, entries: list[Reject], pieces: list[Reject], kept_seconds: float, max_share: float
+    catalog: Catalog,
+    folder: Path,
+    entries: list[Reject],
+    pieces: list[Reject],
+    gaps: list[Reject],
+    kept_seconds: float,
+    max_share: float,
 ) -> dict[str, Any]:
     """Returns the figures for the header. A long recording may be in `entries` once for each section that failed."""
     by_record = {reject["number"]: reject for reject in entries}
@@ -45,8 +51,10 @@ def judge_rejects(
     # A clip of under one frame holds no speech, so leaving it out loses nothing.
     failures = [reject for reject in rejects if not reject["too_short"]]
     lost = _lost_seconds(catalog, [entry for entry in entries if not entry["too_short"]], kept_seconds)
-    if rejects or pieces:
-        _write(listed, rejects + pieces)
+    lost_in_gaps = sum(gap["seconds"] for gap in gaps)
+    lost, kept_seconds = lost + lost_in_gaps, kept_seconds - lost_in_gaps
+    if rejects or pieces or gaps:
+        _write(listed, rejects + pieces + gaps)
     if pieces:
         log.warning(
             "%d pieces of long recordings, %.0f%% of the audio, have no usable picture. %s lists them.",
@@ -54,11 +62,13 @@ def judge_rejects(
             100 * lost_pieces / (kept_seconds + lost_pieces + lost),
             listed,
         )
-    if rejects:
-        example, remedies = max(failures or rejects, key=lambda each: each["seconds"] or 0), Remedies.of(folder)
+    if rejects or gaps:
+        example, remedies = max(failures + gaps or rejects, key=lambda each: each["seconds"] or 0), Remedies.of(folder)
         lost_share = lost / (lost + kept_seconds + lost_pieces) if kept_seconds else 1.0
+        damaged = f" and parts of {len({gap['path'] for gap in gaps})}" * bool(gaps)
         report = (
-            f"{len(rejects)} of {num_files} files, with about {lost_share:.0%} of the audio, cannot be used, such as "
+            f"{len(rejects)} of {num_files} files{damaged}, with about {lost_share:.0%} of the audio, "
+            "cannot be used, such as "
             f"{example['path']}: {example['reason']}. {listed} lists them"
         )
         if not kept_seconds:
@@ -71,7 +81,7 @@ def judge_rejects(
         log.warning("%s.", report)
     return {
         "files": max(1, num_files - len(rejects)),
-        "rejects": len(rejects) + len(pieces),
+        "rejects": len(rejects) + len(pieces) + len(gaps),
         "rejected_seconds": lost + lost_pieces,
     }
 

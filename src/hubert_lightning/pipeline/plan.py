@@ -32,6 +32,7 @@ from hubert_lightning.pipeline.recipe import (
 )
 from hubert_lightning.pipeline.stages import Stage
 from hubert_lightning.results.alignments import read_alignments
+from hubert_lightning.results.pieces import has_phones
 from hubert_lightning.settings import find_settings, merged, read_settings
 from hubert_lightning.tasks.base import SPEED_SETTINGS
 from hubert_lightning.tasks.lightning_cli import parse_fit_settings
@@ -63,7 +64,7 @@ class Plan:
         self._whole_train = open_inputs("train", train, self.preparation, recipe.sampling)
         self.valid = open_input("valid", valid, self.preparation)
         alignments = read_alignments(phones) if phones else None
-        if alignments and self.valid.ids.isdisjoint(alignments.spans):
+        if alignments and not any(has_phones(id_, alignments) for id_ in self.valid.ids):
             raise UserError(
                 f"{phones} has no phone times for the validation audio: its ids are like {min(alignments.spans)}, "
                 f"and the audio's like {min(self.valid.ids)}."

@@ -31,6 +31,7 @@ RESULT_COLUMNS = {  # the main figures first, where a phone shows them
     "units": ("Name", ""),
     "pnmi": ("PNMI", ".3f"),
     "frame_accuracy": ("Frame accuracy", ".1%"),
+    "scored_share": ("Audio scored", ".0%"),
     "wer": ("WER", ".1%"),
     "cer": ("CER", ".1%"),
     "features": ("Features", ""),

@@ -15,7 +15,7 @@ from hubert_lightning.units.codebook import read_header
 log = logging.getLogger(__name__)
 
 LAYERS_FILE = "layers.json"
-SCORES = ("pnmi", "frame_accuracy", "commonest_phone_accuracy", "phone_purity", "cluster_purity")
+SCORES = ("pnmi", "frame_accuracy", "commonest_phone_accuracy", "phone_purity", "cluster_purity", "scored_share")
 
 
 def cluster_stage(

@@ -11,6 +11,7 @@ from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.stages import Run
 from hubert_lightning.results.alignments import Alignments, read_alignments
+from hubert_lightning.results.pieces import follow_pieces
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ class Validation:
         scored_with, self.phones_fingerprint = self.phones_fingerprint, self.alignments.fingerprint
         if scored_with not in (None, self.phones_fingerprint):
             self._note("The phone times have changed. The table and the scores by round still use the old ones.")
+        if shards := self.corpus or next(iter(self.labels.values()), None):
+            self.alignments = follow_pieces(self.alignments, shards)
 
     def _note(self, gap: str) -> None:
         log.warning("%s", gap)
