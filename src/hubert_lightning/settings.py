@@ -72,6 +72,14 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def leaves(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted names."""
+    found = {}
+    for name, value in settings.items():
+        found |= leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return found
+
+
 def parse_overrides(arguments: list[str]) -> dict[str, Any]:
     """`--a.b=1` or `--a.b 1` as nested settings."""
     overrides: dict[str, Any] = {}

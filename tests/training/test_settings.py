@@ -13,7 +13,8 @@ from hubert_lightning.changes import require_same_settings
 from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
-from hubert_lightning.settings import SHIPPED, merged, read_settings
+from hubert_lightning.pipeline.stages import Run
+from hubert_lightning.settings import SHIPPED, leaves, merged, read_settings
 from hubert_lightning.tasks.lightning_cli import TASKS, parse_fit_settings
 from hubert_lightning.tasks.recognition import frozen_steps
 from hubert_lightning.training.refused import REFUSED
@@ -113,11 +114,6 @@ def starts(tones, talking, tmp_path_factory):
     }
 
 
-def leaves(settings, prefix=""):
-    for name, value in settings.items():
-        yield from leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
-
-
 def other_value(name, value, sounds):
     for key in (name, name.partition(".")[2], name.rpartition(".")[2]):
         if key in OTHER_VALUES:
@@ -200,6 +196,14 @@ def test_a_starting_model_decides_the_shape_and_config_yaml_says_so(tones, start
     assert "Continuing from step 2" in hubert("fit", "--config", tmp_path / "config.yaml").err
 
 
+def test_a_round_takes_its_shape_from_where_it_starts_unless_it_asks_for_another(tones, tmp_path):
+    planned = ["run", "small", "--train", tones["train"], "--valid", tones["valid"], "--out", tmp_path, "--dry-run"]
+    assert "starts from has layers=10" in refusal(*planned, "--rounds.round2.model.encoder.layers=12")
+    assert "the layers have no attention" in refusal(*planned, "--model.encoder.heads=4")
+    hubert(*planned, "--rounds.round1.model.encoder.width=64")
+    assert Run.open(tmp_path).stage("round3.train").calls[0]["model"]["encoder"]["width"] == 64
+
+
 def test_a_checkpoints_own_settings_cannot_be_overridden_in_vain(tones, trained, tmp_path):
     data = [f"--data.{name}={value}" for name, value in tones.items()]
     again = [
@@ -215,15 +219,18 @@ def test_a_checkpoints_own_settings_cannot_be_overridden_in_vain(tones, trained,
     )
 
 
-def test_the_frozen_share_follows_the_runs_length(starts, trained, tmp_path):
+def test_the_frozen_share_follows_the_runs_length(starts, trained, tmp_path, tmp_path_factory):
     sources = [
         "--train",
         starts["sounds"],
         "--valid",
-        starts["sounds"],
+        write_corpus(tmp_path_factory.mktemp("valid") / "corpus", [[np.full(16_000, 0.1)]], ["ab"]),
         "--data.batch_seconds=4",
         "--data.pack_seconds=4",
     ]
+    planned = ["finetune", trained, *sources, "--out", tmp_path, "--dry-run"]
+    assert "uses model.regularisation.dropout" in refusal(*planned, "--model.encoder.dropout=0.3")
+    assert "would never learn" in refusal(*planned, "--model.freeze_steps=9", "--trainer.max_steps=8")
     log = hubert("finetune", trained, *sources, "--out", tmp_path, "--trainer.max_steps=8").err
     before, after = (
         weights(path)["network.encoder.layers.0.qkv.weight"]

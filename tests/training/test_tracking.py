@@ -70,7 +70,7 @@ def server(monkeypatch):
 def one_round(speech, tmp_path):
     recipe = TINY_RECIPE | {"rounds": {"round1": TINY_RECIPE["rounds"]["round1"]}}
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(recipe))
-    sources = ["--train", speech / "valid", "--valid", speech / "valid", "--prepare.workers=1"]
+    sources = ["--train", min((speech / "train").iterdir()), "--valid", speech / "valid", "--prepare.workers=1"]
     return ["run", tmp_path / "tiny.yaml", *sources, "--out", tmp_path / "run"]
 
 

@@ -51,7 +51,8 @@ def worker_pool(workers: int) -> Iterator[ProcessPoolExecutor]:
             yield pool
         except BrokenExecutor:
             raise UserError(
-                "A worker process died. If memory ran out, run again with fewer --workers; "
+                "A worker process died. If memory ran out, run again with fewer --workers (in a run, "
+                "--prepare.workers); "
                 'in a script, call this under `if __name__ == "__main__":`.'
             ) from None
         except BaseException:

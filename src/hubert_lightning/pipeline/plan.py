@@ -19,6 +19,7 @@ from hubert_lightning.models.autoencoder import AutoencoderConfig
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.predictor import ObjectiveConfig
 from hubert_lightning.pipeline.idle_settings import require_effect
+from hubert_lightning.pipeline.idle_training import Training, require_training_effect
 from hubert_lightning.pipeline.inputs import Input, apart_from, open_input, open_inputs, renamed
 from hubert_lightning.pipeline.named_models import NamedModels, Shape
 from hubert_lightning.pipeline.recipe import (
@@ -35,7 +36,7 @@ from hubert_lightning.results.alignments import read_alignments
 from hubert_lightning.results.pieces import has_phones
 from hubert_lightning.settings import find_settings, merged, read_settings
 from hubert_lightning.tasks.base import SPEED_SETTINGS
-from hubert_lightning.tasks.lightning_cli import parse_fit_settings
+from hubert_lightning.tasks.lightning_cli import parse_fit_settings, task_of
 from hubert_lightning.units.features import BUILT_IN, context_reach, open_features
 
 REPORT_FILE = "report.html"
@@ -56,6 +57,7 @@ class Plan:
         self.stages: list[Stage] = []
         self.inputs: list[Input] = []
         self.training: dict[str, tuple[list[Input], Input]] = {}  # each training stage's own, and its validation's
+        self._trainings: list[Training] = []
         self._unit_folders: dict[str, list[str]] = {}  # by round
         reads_video = self._reads_video()
         if reads_video and recipe.prepare.video is False:
@@ -96,6 +98,7 @@ class Plan:
         if teacher and not self.models.uses_teacher:
             raise UserError("This recipe does not use --teacher. To start from a model, use the recipe `continue`.")
         self.stages.append(Stage("report", "report", [{"folder": "."}], [REPORT_FILE], {}))
+        require_training_effect(recipe, self._trainings)
         if not begun:  # a run that took such a setting goes on
             require_effect(recipe, self.inputs, self.train, self.training.get(f"{AUTOENCODER}.train", ([],))[0])
 
@@ -252,7 +255,8 @@ class Plan:
         for section, keys in MANAGED.items():
             if given := set(keys) & set(fit.get(section, {})):
                 raise UserError(f"A run sets {section}.{given.pop()} itself. See `hubert run --help` for its options.")
-        parsed = parse_fit_settings(fit, name).as_dict()
+        namespace = parse_fit_settings(fit, name)
+        parsed = namespace.as_dict()
         packs_per_update(parsed["data"]["batch_seconds"], parsed["data"]["pack_seconds"])
         require_seed(parsed["data"]["seed"])
         settings: dict[str, Any] = {
@@ -275,6 +279,12 @@ class Plan:
         self.models.planned[name] = encoder
         if isinstance(encoder, EncoderConfig):
             _require_trainable(encoder, parsed, len(data.get("valid_labels", ())))
+        real = task_of(namespace).encoder_shape(encoder if start else None)
+        is_round = folder in self.recipe.rounds
+        if start and is_round:  # the size's shape is for rounds that start afresh
+            fit = merged(fit, {"model": {"encoder": asdict(real)}})
+        has_begun = any(stage.name == name for stage in self.begun)
+        self._trainings.append(Training(f"rounds.{folder}" if is_round else folder, parsed, real, has_begun))
         for key in ("noise", "overlap"):
             if sounds := Noise(**parsed["data"][key]).corpus:
                 data[key] = {"corpus": sounds if is_url(sounds) else str(Path(sounds).resolve())}

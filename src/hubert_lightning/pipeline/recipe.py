@@ -11,7 +11,7 @@ from hubert_lightning.corpus.prepare import MAX_REJECT_SHARE, require_options
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.checkpoint import AUTOENCODER
 from hubert_lightning.kernels.precision import Precision
-from hubert_lightning.settings import build, find_settings, merged, read_settings
+from hubert_lightning.settings import build, find_settings, leaves, merged, read_settings
 from hubert_lightning.units.cluster import choose_quantizer, quantizer_settings, require_sample
 from hubert_lightning.units.features import BUILT_IN
 
@@ -110,6 +110,9 @@ class Recipe:
     sampling: Sampling
     shared: dict[str, Any]
     """The `model`, `data` and `trainer` settings given for the whole run."""
+    written: list[str]
+    """The dotted names of the settings in its file."""
+    overridden: list[str]
 
 
 def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
@@ -162,6 +165,8 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
         prepare=build(Preparation, _section(both, "prepare"), "prepare"),
         sampling=build(Sampling, _section(both, "sampling"), "sampling"),
         shared={section: _section(both, section) for section in FIT_SECTIONS},
+        written=list(leaves(written)),
+        overridden=list(leaves(overrides)),
     )
     _require_unused(removed, recipe)
     return recipe

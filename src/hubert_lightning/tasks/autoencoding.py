@@ -87,6 +87,9 @@ class Autoencoding(Task):
                 f"{trainer.max_steps}. Raise that, or lower data.epoch_steps or model.pretraining.epochs."
             )
 
+    def encoder_shape(self, start: None) -> AutoencoderConfig:
+        return self.config
+
     def build(self) -> None:
         self.network = Autoencoder(self.config)
 

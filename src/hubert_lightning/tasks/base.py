@@ -47,6 +47,10 @@ class Task(LightningModule, ABC):
         """Make a fresh network for the data."""
 
     @abstractmethod
+    def encoder_shape(self, start: Any) -> Any:
+        """The configuration of the encoder that it trains, given that of any model that it starts from."""
+
+    @abstractmethod
     def rebuild(self, stored: dict[str, Any]) -> None:
         """Make the network that a checkpoint's `description` tells of, ready for its weights."""
 
@@ -230,7 +234,7 @@ class Task(LightningModule, ABC):
             raise UserError("That checkpoint has no optimiser state. To start from its weights, use model.init_from.")
         if getattr(self.trainer, "continues_folder", False):
             stored, wanted = checkpoint[SECTION]["settings"], self._settings()
-            if wanted["model"]["encoder"] == checkpoint[SECTION]["encoder"]:  # as config.yaml has it
+            if checkpoint[SECTION]["encoder"].items() <= wanted["model"]["encoder"].items():  # as config.yaml has it
                 wanted["model"]["encoder"] = stored["model"]["encoder"]
             require_same_settings(self.trainer.default_root_dir, stored, wanted)
         self._skips = torch.tensor(checkpoint[SECTION]["skips"])

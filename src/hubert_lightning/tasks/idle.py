@@ -1,11 +1,12 @@
 """Refusing the model's and the data's settings where they could not take effect."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.config import TRAINING_SETTINGS, EncoderConfig
+from hubert_lightning.settings import leaves
 
 Settings = Mapping[str, Any]
 
@@ -74,7 +75,7 @@ def idle_settings(command: str, settings: Settings, encoder: object) -> dict[str
     if encoder.mixing != "attention":
         names = ["encoder.heads", "encoder.attention_dropout", "regularisation.attention_dropout"]
         add("the layers have no attention", "model", *names)
-    return idle | dict(_overruled(model, encoder))
+    return idle | overruled(model, encoder)
 
 
 def refuse_idle(given: Iterable[str], idle: Mapping[str, str]) -> None:
@@ -89,14 +90,14 @@ def require_built_as_asked(model: Settings, encoder: object) -> None:
     if isinstance(encoder, EncoderConfig):
         defaults = asdict(EncoderConfig())
         asked = [f"model.encoder.{name}" for name, value in model["encoder"].items() if value != defaults[name]]
-        refuse_idle(asked, dict(_overruled(model, encoder)))
+        refuse_idle(asked, overruled(model, encoder))
 
 
 def require_as_stored(model: Settings, defaults: Settings, checkpoint: Settings) -> None:
     """`model` may repeat what a checkpoint's section holds, or leave it at the default."""
-    stored, real = dict(_leaves(checkpoint["settings"]["model"])), dict(_leaves({"encoder": checkpoint["encoder"]}))
-    usual = dict(_leaves(defaults))
-    for name, value in _leaves(model):
+    stored, real = leaves(checkpoint["settings"]["model"]), leaves(checkpoint["encoder"], "encoder.")
+    usual = leaves(defaults)
+    for name, value in leaves(model).items():
         fixed = name in STORED or name.partition(".")[0] in STORED
         if fixed and value not in (usual.get(name), stored.get(name), real.get(name)):
             raise UserError(
@@ -105,21 +106,15 @@ def require_as_stored(model: Settings, defaults: Settings, checkpoint: Settings)
             )
 
 
-def _overruled(model: Settings, encoder: EncoderConfig) -> Iterator[tuple[str, str]]:
-    """The settings under `encoder` that the real one does not have."""
+def overruled(model: Settings, encoder: object) -> dict[str, str]:
+    """The settings under `encoder` that the real one does not have, each with the reason."""
+    reasons = {}
     for name, value in model["encoder"].items():
         if value == (real := getattr(encoder, name)):
             continue
         if "regularisation" in model and name in (*TRAINING_SETTINGS, "streams"):
             own = f"regularisation.{name}" if name in model["regularisation"] else name
-            yield f"model.encoder.{name}", f"fine-tuning uses model.{own}"
+            reasons[f"model.encoder.{name}"] = f"fine-tuning uses model.{own}"
         else:
-            yield f"model.encoder.{name}", f"the model that training starts from has {name}={real}"
-
-
-def _leaves(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+            reasons[f"model.encoder.{name}"] = f"the model that training starts from has {name}={real}"
+    return reasons

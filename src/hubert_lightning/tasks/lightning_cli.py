@@ -113,10 +113,15 @@ def parse_fit_settings(settings: dict[str, Any], place: object) -> Namespace:
         parser.add_class_arguments(kind, key)
     with one_line_errors(place):
         parsed = parser.parse_object(copy.deepcopy(settings))
-    alone = ArgumentParser()
-    alone.add_class_arguments(model, "model")
-    alone.instantiate_classes(Namespace(model=parsed.model.clone()))  # lets its settings check their own ranges
+    task_of(parsed)  # lets its settings check their own ranges
     return parsed
+
+
+def task_of(parsed: Namespace) -> Task:
+    """With no network yet."""
+    alone = ArgumentParser()
+    alone.add_class_arguments(task_classes(parsed.task)[0], "model")
+    return alone.instantiate_classes(Namespace(model=parsed.model.clone())).model
 
 
 class _SaveConfig(SaveConfigCallback):

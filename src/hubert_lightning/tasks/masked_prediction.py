@@ -1,7 +1,7 @@
 """HuBERT pre-training."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -69,10 +69,14 @@ class MaskedPrediction(Task):
     def description(self) -> dict[str, Any]:
         return {"objective": asdict(self.objective), "targets": self.targets}
 
+    def encoder_shape(self, start: EncoderConfig | None) -> EncoderConfig:
+        rates = {name: getattr(self.encoder_config, name) for name in TRAINING_SETTINGS}
+        return replace(start, **rates) if start else self.encoder_config
+
     def build(self) -> None:
         if self.init_from:
-            rates = {name: getattr(self.encoder_config, name) for name in TRAINING_SETTINGS}
-            encoder = load_encoder(self.init_from).with_settings(**rates).train()
+            start = load_encoder(self.init_from)
+            encoder = Encoder.from_weights(self.encoder_shape(start.config), start.state_dict()).train()
             log.info("Starting from the encoder of %s. The heads, optimiser and step are new.", self.init_from)
         else:
             encoder = Encoder(self.encoder_config)

@@ -113,18 +113,20 @@ class Recognition(Task):
         if self.frozen_steps:
             log.info("Only the head learns in the first %d of %d updates", self.frozen_steps, trainer.max_steps)
 
+    def encoder_shape(self, start: EncoderConfig | None) -> EncoderConfig:
+        shape, scale = start or self.encoder_config, self.frontend_grad_scale
+        if scale is None:
+            scale = int(start.has_resnet) if start else shape.frontend_grad_scale
+        streams = shape.narrowed_to(self.streams)
+        return replace(shape, frontend_grad_scale=scale, streams=streams, **asdict(self.regularisation))
+
     def build(self) -> None:
-        rates = asdict(self.regularisation)
         if self.init_from:
             start = load_encoder(self.init_from)
-            scale = int(start.config.has_resnet) if self.frontend_grad_scale is None else self.frontend_grad_scale
-            streams = start.config.narrowed_to(self.streams)
-            encoder = start.with_settings(frontend_grad_scale=scale, streams=streams, **rates).train()
+            encoder = Encoder.from_weights(self.encoder_shape(start.config), start.state_dict()).train()
             log.info("Starting from the encoder of %s. The head, optimiser and step are new.", self.init_from)
         else:
-            if self.frontend_grad_scale is not None:
-                rates["frontend_grad_scale"] = self.frontend_grad_scale
-            encoder = self._new_encoder(replace(self.encoder_config, **rates))
+            encoder = Encoder(self.encoder_shape(None))
         self.network = Recognizer(encoder, self.data.vocabulary)
 
     def rebuild(self, stored: dict[str, Any]) -> None:

@@ -1,0 +1,43 @@
+"""Refusing, before anything runs, what a recipe asks of its training stages in vain."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hubert_lightning.errors import UserError
+from hubert_lightning.pipeline.named_models import Shape
+from hubert_lightning.pipeline.recipe import Recipe
+from hubert_lightning.tasks.idle import idle_settings, overruled, refuse_idle
+from hubert_lightning.tasks.recognition import frozen_steps
+
+
+@dataclass(frozen=True)
+class Training:
+    place: str
+    """Of its own settings in a recipe: rounds.NAME, finetune or autoencoder."""
+    settings: dict[str, Any]
+    encoder: Shape
+    """As it will be built."""
+    has_begun: bool
+
+
+def require_training_effect(recipe: Recipe, stages: list[Training]) -> None:
+    """A size serves many models, and an override may switch off what a recipe has set. So those two go unquestioned."""
+    shared = [stage for stage in stages if stage.place.startswith("rounds.")] or stages
+    groups = [(f"{stage.place}.", [stage]) for stage in stages] + [("", shared)]
+    for prefix, group in groups:
+        if group and not any(stage.has_begun for stage in group):
+            idle = [idle_settings("fit", stage.settings, stage.encoder) for stage in group]
+            refuse_idle(recipe.overridden, _in_all(idle, prefix))
+            contradicted = [overruled(stage.settings["model"], stage.encoder) for stage in group]
+            refuse_idle(recipe.written, _in_all(contradicted, prefix))
+    for stage in stages:
+        if stage.place == "finetune" and not stage.has_begun:
+            model = stage.settings["model"]
+            try:
+                frozen_steps(model["freeze_steps"], model["freeze_share"], stage.settings["trainer"]["max_steps"])
+            except UserError as error:
+                raise UserError(f"finetune: {error}") from None
+
+
+def _in_all(reasons: list[dict[str, str]], prefix: str) -> dict[str, str]:
+    return {prefix + name: reason for name, reason in reasons[0].items() if all(name in each for each in reasons)}
