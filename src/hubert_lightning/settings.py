@@ -74,7 +74,7 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 def leaves(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by their dotted names."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in settings.items():
         found |= leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
     return found
