@@ -49,7 +49,8 @@ def test_ready_crops_are_kept_by_default_and_stock_webdataset_reads_them(crops, 
 @given(st.sampled_from([1, 2, 499, 500, 501, 1000, 1003]))
 def test_sheets_hold_any_number_of_frames(count):
     encoded = sheets.encode_sheets(np.stack([numbered(number) for number in range(count)]))
-    assert numbers_in(sheets.decode_sheets(encoded, count)).tolist() == list(range(count))
+    files = {name: io.BytesIO(data) for name, data in encoded.items()}
+    assert numbers_in(sheets.decode_sheets(files, count, range(count))).tolist() == list(range(count))
     with pytest.raises((KeyError, ValueError)):
         sheets.decode_sheets(encoded, count + 1)
 

@@ -131,7 +131,7 @@ def test_a_killed_rank_of_a_local_run_leaves_its_cause_and_no_process(speech, tm
     (tmp_path / "tiny.yaml").write_text(
         yaml.safe_dump(TINY_RECIPE | {"rounds": {"round1": TINY_RECIPE["rounds"]["round1"]}})
     )
-    sources = ["--train", speech / "valid", "--valid", speech / "valid", "--prepare.workers=1"]
+    sources = ["--train", min((speech / "train").iterdir()), "--valid", speech / "valid", "--prepare.workers=1"]
     command = ["run", tmp_path / "tiny.yaml", *sources, "--out", tmp_path / "run"]
     message = refusal(*command, "--trainer.devices=2", "--trainer.callbacks=[{class_path: job_spies.KillRankZero}]")
     assert "round1.train was killed by SIGKILL" in message and "memory" in message and "data.workers" in message

@@ -1,6 +1,7 @@
 """Several packs in one pass, and the GPU's whole code path through `hubert fit` on a stand-in."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -33,6 +34,20 @@ from hubert_lightning.training.passes import pass_size
 from hubert_lightning.training.tracking import read_metrics
 
 EXACT = {"data": {"batch_seconds": 32}, "trainer": {"precision": "64-true", "max_steps": 3}}
+TWO_RANKS = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
+SEVERAL_FITS = """
+import json, sys
+from hubert_lightning.cli import main
+for sys.argv[1:] in json.loads(sys.argv[1]):
+    main()
+"""
 ONLY_LAYER_DROP = NO_DROPOUT | {"layer_drop": 0.4, "layers": 3}
 
 
@@ -93,9 +108,13 @@ def test_packs_at_once_changes_no_weight_and_no_score(tasks, tmp_path, name):
         hubert(*fit(task, tmp_path / str(count)), f"--data.packs_at_once={count}")
         assert_same_weights(tmp_path / str(count) / "model.ckpt", tmp_path / "1/model.ckpt", 1e-9)
         assert scores(tmp_path / str(count)) == pytest.approx(scores(tmp_path / "1"), rel=1e-6)
-    for count in (1, 2, 4) if name != "warped" else ():
-        folder = tmp_path / f"two ranks {count}"
-        hubert_process(*fit(task, folder), f"--data.packs_at_once={count}", "--trainer.devices=2")
+    if name == "warped":
+        return
+    folders = {count: tmp_path / f"two ranks {count}" for count in (1, 2, 4)}
+    fits = [[*fit(task, each), f"--data.packs_at_once={n}", "--trainer.devices=2"] for n, each in folders.items()]
+    (tmp_path / "fits.py").write_text(SEVERAL_FITS)
+    hubert_process(tmp_path / "fits.py", json.dumps(fits), launcher=TWO_RANKS)
+    for folder in folders.values():
         assert_same_weights(folder / "model.ckpt", tmp_path / "1/model.ckpt", 1e-9)
         assert scores(folder) == pytest.approx(scores(tmp_path / "1"), rel=1e-6)
 

@@ -59,7 +59,7 @@ def two_ranks(tones, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two-ranks")
     settings = {
         "model": {"encoder": {"layer_drop": 0.5}},
-        "data": {"workers": 4},
+        "data": {"workers": 4, "crop_seconds": 2},  # a longer utterance would come more often
         "trainer": {"devices": 2, "max_steps": 6, "callbacks": [spy("Record"), spy("Poison", steps=[2])]},
     }
     hubert_process(*fit_arguments(tones, folder, settings))

@@ -55,7 +55,7 @@ def idle_settings(command: str, settings: Settings, encoder: object) -> dict[str
     intake = encoder.intake  # type: ignore[attr-defined]
     if not (intake.hears and intake.sees):
         add("the model does not take both audio and lips", "data", "both_probability", "audio_probability")
-    if not intake.hears:
+    if not intake.hears and command == "fit":  # in a test, the lips are the control for the audio
         add("the model does not hear", "data", "noise", "overlap")
     if not isinstance(encoder, EncoderConfig):
         add("the autoencoder is validated after each data.epoch_steps", "trainer", "val_check_interval")
