@@ -68,11 +68,13 @@ def compare_training(sides: list[Path], folder: Path, size: str, data: list[str]
     show(f"training {size} on 1,000 s", updates, f"the last losses are {losses[-2]:.4f} and {losses[-1]:.4f}")
 
 
-def main(other: Path, train: str, valid: str, rounds: int = 2, steps: int = 200) -> None:
+def main(other: Path, train: str, valid: str, rounds: int = 2, steps: int = 200, only_mfcc: bool = False) -> None:
     sides = [CHECKOUT, other]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         compare_units(sides, folder / "mfcc", train, ["--standardize", "--sample=2"], rounds)
+        if only_mfcc:
+            return
         data = [f"--data.train={train}", f"--data.train_labels={folder / 'mfcc/labels-0-1'}"]
         for size in ("small", "small-conv"):
             compare_training(sides, folder, size, data, steps, rounds)

@@ -52,7 +52,7 @@ def test_sheets_hold_any_number_of_frames(count):
     files = {name: io.BytesIO(data) for name, data in encoded.items()}
     assert numbers_in(sheets.decode_sheets(files, count, range(count))).tolist() == list(range(count))
     with pytest.raises((KeyError, ValueError)):
-        sheets.decode_sheets(encoded, count + 1)
+        sheets.decode_sheets(files, count + 1, range(count + 1))
 
 
 def test_a_damaged_sheet_is_named(crops, tmp_path):

@@ -63,7 +63,7 @@ class LabelSet(ShardSet):
         for sample in self.samples(numbers):
             # The header is the same but for the length, and parsing it would take longer than all the rest.
             values = np.frombuffer(sample["units.npy"], "<u2", offset=sample["units.npy"].index(b"\n") + 1)
-            yield UnitSequence(json.loads(sample["json"])["id"], values.astype(np.int64))
+            yield UnitSequence(json.loads(sample["json"].decode())["id"], values.astype(np.int64))
 
     @cached_property
     def _verified(self) -> set[int]:

@@ -25,7 +25,7 @@ def is_url(location: str) -> bool:
 def read_bytes(folder: str, name: str, span: tuple[int, int] | None = None) -> bytes:
     """A whole file, or bytes `span[0]` up to `span[1]` of it."""
     if not is_url(folder):
-        with Path(folder, name).open("rb") as file:
+        with open(f"{folder or '.'}/{name}", "rb") as file:  # noqa: PTH123  # a Path costs as much as the read
             if span is None:
                 return file.read()
             file.seek(span[0])

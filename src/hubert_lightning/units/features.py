@@ -32,7 +32,7 @@ MFCC_PARTS = {"mfcc-static": 0, "mfcc-delta": 1, "mfcc-delta-delta": 2}  # the p
 MFCC_NAMES = ("mfcc", *MFCC_PARTS)
 BUILT_IN = (*MFCC_NAMES, "gammatone", "hog")  # any other name is a model's
 MAX_CONTEXT = 100
-CPU_PACK_SECONDS = 10  # for features that take little arithmetic, and so should stay in the cache
+CPU_PACK_SECONDS = 80  # for features with little arithmetic, where making a pack costs as much as 5 s of them
 
 Extractor = Callable[[Recordings], Iterator[Rows]]
 
