@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 import torch
+import yaml
 from lightning import Callback
-from support import assert_same_weights, fit_arguments, hubert, hubert_process, refusal, spy
+from support import TINY_RECIPE, assert_same_weights, fit_arguments, hubert, hubert_process, refusal, spy
 
 from hubert_lightning.data import loaders
 from hubert_lightning.training.checkpoints import saved_checkpoints
@@ -93,6 +94,26 @@ def test_a_collapsed_model_is_not_passed_off_as_finished(tones, tmp_path, valida
     assert "nearly always the same unit" in message and "in a new trainer.default_root_dir" in message
     assert not (tmp_path / "model.ckpt").exists()
     hubert(*fit_arguments(data, tmp_path / "smoke", settings), "--trainer.max_steps=5")
+
+
+def test_a_collapsed_round_feeds_no_other_and_the_remedy_works(tones, tmp_path):
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(TINY_RECIPE))
+    run = [
+        "run",
+        tmp_path / "tiny.yaml",
+        "--train",
+        tones["train"],
+        "--valid",
+        tones["valid"],
+        "--out",
+        tmp_path / "run",
+    ]
+    run += ["--data.min_seconds=0", "--data.batch_seconds=6", "--rounds.round1.trainer.max_steps=100"]
+    run += ["--trainer.checkpoints.every_steps=50"]
+    assert "and add --redo round1.train." in refusal(*run, "--model.learning_rate=1")
+    assert not (tmp_path / "run/round2").exists()
+    hubert(*run, "--model.learning_rate=3e-3", "--redo", "round1.train")
+    assert (tmp_path / "run/round2/model.ckpt").exists()
 
 
 @pytest.mark.parametrize(

@@ -219,6 +219,11 @@ def test_a_checkpoints_own_settings_cannot_be_overridden_in_vain(tones, trained,
     )
 
 
+def test_training_noise_is_refused_in_a_test(tones, trained):
+    given = [f"--ckpt_path={trained}", f"--data.test={tones['valid']}", f"--data.test_labels={tones['valid_labels']}"]
+    assert "in_evaluation is false" in refusal("test", *given, "--data.noise.probability=1")
+
+
 def test_the_frozen_share_follows_the_runs_length(starts, trained, tmp_path, tmp_path_factory):
     sources = [
         "--train",

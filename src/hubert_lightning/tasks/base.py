@@ -87,7 +87,7 @@ class Task(LightningModule, ABC):
         """How to train again under other settings, which this folder would refuse."""
         folder = Path(self.trainer.default_root_dir)
         in_a_run = (folder.parent / RUN_FILE).exists()
-        return f"and add --redo {folder.name}" if in_a_run else "in a new trainer.default_root_dir"
+        return f"and add --redo {folder.name}.train" if in_a_run else "in a new trainer.default_root_dir"
 
     @property
     def at_end_of_epoch(self) -> bool:

@@ -28,7 +28,9 @@ def idle_settings(command: str, settings: Settings, encoder: object) -> dict[str
         add(f"it is for training, not for `hubert {command}`", "model", *names)
         add(f"it is for training, not for `hubert {command}`", "data", "sampling", "min_seconds")
     for name in ("noise", "overlap"):
-        if not (data[name]["probability"] or data[name]["in_evaluation"]):
+        if command != "fit" and not data[name]["in_evaluation"]:
+            add(f"data.{name}.in_evaluation is false", f"data.{name}", *set(data[name]) - {"in_evaluation"})
+        elif not (data[name]["probability"] or data[name]["in_evaluation"]):
             others = set(data[name]) - {"probability", "in_evaluation"}
             add(f"data.{name}.probability is 0", f"data.{name}", *others)
     if data.get("masking") != "inputs":

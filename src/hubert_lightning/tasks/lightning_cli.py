@@ -43,6 +43,7 @@ NOISE = (
     ".*infer the batch indices",
     ".*args parameter is intended",
     ".*`srun` command is available",
+    r"Found \d+ module\(s\) in eval mode",  # a frozen ResNet
     "Grad strides do not match bucket view",
 )
 
