@@ -4,8 +4,8 @@ import hashlib
 import http.client
 import json
 import logging
+import subprocess
 import sys
-import tarfile
 import time
 import urllib.error
 import urllib.request
@@ -41,8 +41,10 @@ def fetch_archive(url: str, md5: str, root: Path) -> None:
         with zipfile.ZipFile(archive) as files:
             files.extractall(root / "audio")
     else:
-        with tarfile.open(archive) as tar:
-            tar.extractall(root / "audio", filter="data")
+        # tar refuses paths that leave the folder. `tarfile` can do so only from Python 3.11.4, which Debian 12 lacks.
+        (root / "audio").mkdir(exist_ok=True)
+        unpack = ["tar", "--no-same-owner", "--no-same-permissions", "-xf", archive.resolve()]
+        subprocess.run(unpack, cwd=root / "audio", check=True)
     write_text(_mark(archive.name, root), md5)
 
 
