@@ -26,6 +26,14 @@ from hubert_lightning.units.mfcc import mfcc
 
 HUBERT = [sys.executable, "-m", "hubert_lightning"]
 TONES = 4
+TWO_RANKS = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 TINY = {
     "frontend_width": 16,
     "width": 32,

@@ -1,7 +1,6 @@
 """Several packs in one pass, and the GPU's whole code path through `hubert fit` on a stand-in."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from support import (
     NO_DROPOUT,
     TINY,
     TINY_LIPS,
+    TWO_RANKS,
     assert_same_weights,
     fit_arguments,
     hubert,
@@ -34,14 +34,6 @@ from hubert_lightning.training.passes import pass_size
 from hubert_lightning.training.tracking import read_metrics
 
 EXACT = {"data": {"batch_seconds": 32}, "trainer": {"precision": "64-true", "max_steps": 3}}
-TWO_RANKS = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-]
 SEVERAL_FITS = """
 import json, sys
 from hubert_lightning.cli import main

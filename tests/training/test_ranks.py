@@ -1,12 +1,10 @@
 """Real processes, talking over gloo."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
 from spies import packs
-from support import NO_DROPOUT, assert_same_weights, fit_arguments, hubert, hubert_process, spy
+from support import NO_DROPOUT, TWO_RANKS, assert_same_weights, fit_arguments, hubert, hubert_process, spy
 
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.models.config import EncoderConfig
@@ -15,16 +13,7 @@ from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.training.tracking import read_metrics
 
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-    "-m",
-    "hubert_lightning",
-]
+TORCHRUN = [*TWO_RANKS, "-m", "hubert_lightning"]
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
