@@ -21,10 +21,13 @@ EVERY_STEP = {"trainer": {"checkpoints": {"every_steps": 1, "keep": 3}}}
 class Kill(Callback):
     """Kills rank 1, or else a loader worker."""
 
+    has_killed = False  # an update has several passes, and by the second the worker may be gone
+
     def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step == 1 and trainer.global_rank == trainer.world_size - 1:
-            for process in multiprocessing.active_children()[:1] or [multiprocessing.current_process()]:
-                os.kill(process.pid, signal.SIGKILL)
+        if trainer.global_step == 1 and trainer.global_rank == trainer.world_size - 1 and not self.has_killed:
+            self.has_killed = True
+            victim = multiprocessing.active_children()[0] if trainer.datamodule.workers else None
+            os.kill(victim.pid if victim else os.getpid(), signal.SIGKILL)
 
 
 KILL = {"trainer": {"callbacks": [{"class_path": "training.test_failures.Kill"}], "max_steps": 40}}
