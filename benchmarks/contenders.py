@@ -32,7 +32,7 @@ def ours(device: str, compiled: bool, size: str, masks_inputs: bool = False) -> 
     from hubert_lightning.models.encoder import Encoder
     from hubert_lightning.models.pack import Pack
     from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
-    from hubert_lightning.settings import find_settings, read_settings
+    from hubert_lightning.settings.reading import find_settings, read_settings
 
     settings = read_settings(find_settings(size, ["models"]))["model"]
     config = EncoderConfig(**settings["encoder"] | {"layer_drop": 0})
@@ -40,11 +40,11 @@ def ours(device: str, compiled: bool, size: str, masks_inputs: bool = False) -> 
     prepared: dict[int, tuple[Pack, Tensor, LayerRunner]] = {}
 
     def prepare(audio: Tensor, mask: Tensor, units: Tensor, *visual: Tensor) -> tuple[Pack, Tensor, LayerRunner]:
-        clips, hidden, intake = list(map(Clip, audio.cpu())), mask.flatten().cpu().numpy(), model.encoder.intake
+        clips, hidden, input_spec = list(map(Clip, audio.cpu())), mask.flatten().cpu().numpy(), model.encoder.input_spec
         if visual:
             rows = zip(audio.cpu(), visual[0].cpu(), visual[1].cpu(), strict=True)
             clips = [Clip(sound, video if sees else None, not hears) for sound, video, (hears, sees) in rows]
-        pack = Pack.of(clips, hidden, intake.frame_rate, hidden if masks_inputs else None, intake.tables)
+        pack = Pack.of(clips, hidden, input_spec.frame_rate, hidden if masks_inputs else None, input_spec.tables)
         room = Room(mask.numel(), len(mask), mask.shape[1])
         return pack.to(device), units.view(1, -1).to(device), LayerRunner(compile=compiled, room=room)
 
@@ -155,7 +155,7 @@ def serve(name: str, size: str, device: str, batches: Path) -> None:
     """Each line of input names a batch and a repeat count. The answer is the seconds per step and the peak bytes."""
     name, *options = name.split("+")
     if "allocator" in options:
-        from hubert_lightning.allocator import keep_freed_memory, use_huge_pages
+        from hubert_lightning.system.allocator import keep_freed_memory, use_huge_pages
 
         use_huge_pages()
         keep_freed_memory()

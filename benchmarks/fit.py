@@ -12,15 +12,15 @@ import torch
 from jsonargparse import auto_cli
 from timing import HUBERT, run
 
-from hubert_lightning.allocator import use_huge_pages
 from hubert_lightning.data.units import UnitData
-from hubert_lightning.devices import choose_devices
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.kernels.precision import autocast
 from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
+from hubert_lightning.system.allocator import use_huge_pages
+from hubert_lightning.system.devices import choose_devices
 from hubert_lightning.training.tracking import read_metrics
 
 
@@ -30,7 +30,7 @@ def bare_rates(corpus: str, labels: str, seconds: float, steps: int) -> list[flo
         UnitData(train=corpus, train_labels=labels, batch_seconds=seconds, pack_seconds=seconds),
     )
     model = Predictor(Encoder(EncoderConfig(layer_drop=0)), ObjectiveConfig(), [data.targets[0]["units"]]).to(device)
-    data.serve(model.encoder.intake)
+    data.serve(model.encoder.input_spec)
     model.encoder.runner = LayerRunner(compile=device.type == "cuda", room=data.usual_room(1))
     optimizer, rates = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
     for batch in [batch.to(device) for batch in map(data.training_packs(), range(steps))]:

@@ -45,9 +45,9 @@ from timing import HUBERT, hubert_json, run, timed
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
+from hubert_lightning.prepare.prepare import prepare
 from hubert_lightning.training.tracking import read_metrics
 from hubert_lightning.units.cluster import cluster
 from hubert_lightning.units.features import open_features

@@ -23,9 +23,9 @@ from minisom import MiniSom
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.devices import choose_devices
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE
-from hubert_lightning.models.gammatone import gammatone
+from hubert_lightning.models.frontends.gammatone import gammatone
+from hubert_lightning.system.devices import choose_devices
 from hubert_lightning.units.codebook import nearest
 from hubert_lightning.units.features import open_features
 from hubert_lightning.units.kohonen import Kohonen

@@ -18,11 +18,11 @@ import torch
 from jsonargparse import auto_cli
 from timing import HUBERT, run, timed
 
-from hubert_lightning.allocator import keep_freed_memory
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.units import UnitData
-from hubert_lightning.models.clip import Intake
-from hubert_lightning.settings import find_settings, read_settings
+from hubert_lightning.models.clip import InputSpec
+from hubert_lightning.settings.reading import find_settings, read_settings
+from hubert_lightning.system.allocator import keep_freed_memory
 from hubert_lightning.training.tracking import read_metrics
 from hubert_lightning.units.hog import hog
 
@@ -43,7 +43,7 @@ def features(corpus: str, labels: str, clips: int = 40, packs: int = 40) -> None
     print(f"HoG: {ours:,.0f} frames/s, scikit-image {theirs:,.0f}: {ours / theirs:.1f}x, within {difference:.0e}")
 
     data = UnitData(labels, train=corpus, batch_seconds=40, pack_seconds=40, masking="inputs", both_probability=1)
-    data.serve(Intake(25, hears=True, sees=True))
+    data.serve(InputSpec(25, hears=True, sees=True))
     read = data.training_packs()
     read(packs)
     start = time.perf_counter()

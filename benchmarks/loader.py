@@ -20,16 +20,16 @@ import soundfile
 import torch
 from jsonargparse import auto_cli
 
-from hubert_lightning.allocator import keep_freed_memory, use_huge_pages
-from hubert_lightning.corpus.audio import encode_flac
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.media.audio import encode_flac
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.settings import find_settings, read_settings
+from hubert_lightning.settings.reading import find_settings, read_settings
+from hubert_lightning.system.allocator import keep_freed_memory, use_huge_pages
 from hubert_lightning.units.cluster import cluster
 from hubert_lightning.units.label import label
 
@@ -84,7 +84,7 @@ def main(
     settings = read_settings(find_settings(size, ["models"]))
     data = UnitData(train=corpus, train_labels=labels, **settings["data"])
     with torch.device("meta"):
-        data.serve(Encoder(EncoderConfig(**settings["model"]["encoder"])).intake)
+        data.serve(Encoder(EncoderConfig(**settings["model"]["encoder"])).input_spec)
     passes = [range(first, first + packs) for first in range(0, packs * batches, packs)]
     turns = [
         (decoding_rate(data, range(WARM_UP * packs, packs * batches)), *loading(data, passes)) for _ in range(rounds)
@@ -98,7 +98,7 @@ def main(
         with tempfile.TemporaryDirectory() as folder:
             joined, its_labels = join_recordings(Corpus(corpus), joined_minutes, Path(folder))
             long = UnitData(train=joined, train_labels=its_labels, **settings["data"])
-            long.serve(data.intake)
+            long.serve(data.input_spec)
             turns = [[loading(each, passes)[0] for each in (long, data)] for _ in range(rounds)]
         on_long, on_short = map(statistics.median, zip(*turns, strict=True))
         print(

@@ -23,7 +23,7 @@ from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.settings import find_settings, read_settings
+from hubert_lightning.settings.reading import find_settings, read_settings
 from hubert_lightning.training.tracking import read_metrics
 
 PACK_SECONDS, STEPS = 20, 7
@@ -70,7 +70,7 @@ def recompute(size: str = "xlarge", utterances: int = 6, seconds: int = 15) -> N
         encoder = Encoder(config).bfloat16()
     frames, rng = seconds * FRAME_RATE, np.random.default_rng(0)
     mask = np.concatenate([span_mask(frames, 0.8, 10, rng) for _ in range(utterances)])
-    pack = Pack.of([torch.zeros(count_samples(frames))] * utterances, mask, tables=encoder.intake.tables).to("meta")
+    pack = Pack.of([torch.zeros(count_samples(frames))] * utterances, mask, tables=encoder.input_spec.tables).to("meta")
     print(f"weights, gradients and AdamW: {16 * sum(map(torch.numel, encoder.parameters())) / 2**30:.1f} GiB")
     kept: set[torch.UntypedStorage] = set()
     for encoder.runner in (LayerRunner(), LayerRunner(recompute=True)):

@@ -28,9 +28,9 @@ import soxr
 from timing import HUBERT, OFFLINE
 
 from hubert_lightning.corpus.corpus import Corpus
-from hubert_lightning.corpus.pictures import open_container
-from hubert_lightning.corpus.prepare import prepare
-from hubert_lightning.corpus.workers import usable_cores
+from hubert_lightning.media.pictures import open_container
+from hubert_lightning.prepare.prepare import prepare
+from hubert_lightning.system.workers import usable_cores
 
 
 def measure(source: Path, corpus: Path, workers: int) -> dict[str, float]:

@@ -17,9 +17,9 @@ from typing import NamedTuple
 from jsonargparse import auto_cli
 from timing import HUBERT, run
 
-from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.models.config import TRAINING_SETTINGS
-from hubert_lightning.settings import find_settings, merged, read_settings
+from hubert_lightning.prepare.prepare import prepare
+from hubert_lightning.settings.reading import find_settings, merged, read_settings
 from hubert_lightning.training.tracking import read_metrics
 
 RECIPE, PRESET = "small-hour", "small-minutes"

@@ -67,10 +67,10 @@ def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3, only: str = ""
     import transformers
 
     from hubert_lightning.data.transcripts import TranscriptData
-    from hubert_lightning.devices import choose_devices
     from hubert_lightning.models.config import EncoderConfig
     from hubert_lightning.models.encoder import Encoder
     from hubert_lightning.models.recognizer import Recognizer
+    from hubert_lightning.system.devices import choose_devices
     from hubert_lightning.tasks.recognition import Recognition
 
     if only in ("", "ours"):
@@ -94,7 +94,7 @@ def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3, only: str = ""
     order = np.argsort(lengths)
     middle = np.searchsorted(lengths[order].cumsum(), lengths.sum() / 2)
     numbers = order[middle:][: round(seconds * 16_000 / lengths[order[middle]])]
-    data.serve(task.intake)
+    data.serve(task.input_spec)
     data.channel_masks = (768, *task.channel_masks)
     batch = data.join([data.read("train", 0, numbers, np.random.default_rng(0))])
     audio = torch.nn.utils.rnn.pad_sequence(batch.pack.waveforms, batch_first=True)

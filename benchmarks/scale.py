@@ -49,10 +49,10 @@ def stages(source: Path) -> None:
 
 def index() -> None:
     """Only the index is full size. The one shard that the first pack needs is written for real, once it is known."""
-    from hubert_lightning.corpus.audio import encode_flac
     from hubert_lightning.corpus.labels import UnitSequence
     from hubert_lightning.corpus.writer import Sample, ShardWriter
     from hubert_lightning.frames import count_frames
+    from hubert_lightning.media.audio import encode_flac
 
     with tempfile.TemporaryDirectory() as name:
         lengths = np.random.default_rng(0).integers(2 * 16_000, 28 * 16_000, SHARDS * PER_SHARD)

@@ -20,7 +20,7 @@ import torch
 from jsonargparse import auto_cli
 from timing import HUBERT, OFFLINE
 
-from hubert_lightning.corpus.synthetic import synthesize
+from hubert_lightning.prepare.synthetic.speech import synthesize
 
 SETTINGS = [
     "--trainer.max_steps=40",

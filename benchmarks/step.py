@@ -27,7 +27,7 @@ from jsonargparse import auto_cli
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, VIDEO_RATE, count_frames
-from hubert_lightning.models.audio_visual import stacked_filterbank
+from hubert_lightning.models.frontends.audio_visual import stacked_filterbank
 from hubert_lightning.models.pack import Pack
 
 CHECKOUT = Path(__file__).resolve().parents[1]

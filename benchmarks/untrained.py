@@ -10,9 +10,9 @@ import torch
 from jsonargparse import auto_cli
 
 import hubert_lightning
-from hubert_lightning.interop.checkpoint import ENCODER_PREFIX, read_checkpoint
+from hubert_lightning.checkpoint.format import ENCODER_PREFIX, read_checkpoint
+from hubert_lightning.evaluation.quality import evaluate
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.results.quality import evaluate
 from hubert_lightning.units.cluster import cluster
 from hubert_lightning.units.codebook import read_header
 from hubert_lightning.units.label import label

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from steps import prepare_set, run
 
-from hubert_lightning.corpus.sources.manifests import read_table
-from hubert_lightning.corpus.sources.record import Record
 from hubert_lightning.errors import UserError
+from hubert_lightning.prepare.sources.manifests import read_table
+from hubert_lightning.prepare.sources.record import Record
 
 
 def common_voice(

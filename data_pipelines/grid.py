@@ -11,8 +11,8 @@ from string import ascii_lowercase
 
 from steps import fetch_archive, is_unpacked, prepare_set, run
 
-from hubert_lightning.corpus.sources.record import Record
 from hubert_lightning.errors import UserError
+from hubert_lightning.prepare.sources.record import Record
 
 log = logging.getLogger(__name__)
 

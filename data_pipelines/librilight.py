@@ -5,10 +5,10 @@ from pathlib import Path
 
 from steps import fetch_archive, prepare_set, run, transcribed_folders
 
-from hubert_lightning.corpus.sources.folder import read_folder
-from hubert_lightning.corpus.sources.record import Record
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json
+from hubert_lightning.prepare.sources.folder import read_folder
+from hubert_lightning.prepare.sources.record import Record
+from hubert_lightning.system.files import read_json
 
 MD5 = {
     "small.tar": "c49207eb86a8e8ac895561c37232041e",

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from steps import prepare_set, run
 
-from hubert_lightning.corpus.sources.record import Record
-from hubert_lightning.corpus.sources.text import line_error, parse_seconds, read_lines
 from hubert_lightning.errors import UserError
+from hubert_lightning.prepare.sources.record import Record
+from hubert_lightning.system.text import line_error, parse_seconds, read_lines
 
 SETS = {"train-433": ["pretrain", "trainval"], "train-30": ["trainval"], "valid": ["trainval"], "test": ["test"]}
 VALID_ONE_IN = 25  # talks, which leaves about the paper's 1,200 utterances

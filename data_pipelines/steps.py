@@ -16,12 +16,12 @@ from pathlib import Path
 
 from jsonargparse import auto_cli
 
-from hubert_lightning.corpus.prepare import prepare
-from hubert_lightning.corpus.sources.folder import read_folder
-from hubert_lightning.corpus.sources.record import Record
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import atomic_write, write_text
-from hubert_lightning.progress import Progress
+from hubert_lightning.prepare.prepare import prepare
+from hubert_lightning.prepare.sources.folder import read_folder
+from hubert_lightning.prepare.sources.record import Record
+from hubert_lightning.system.files import atomic_write, write_text
+from hubert_lightning.system.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,8 @@ os.environ.update(
     WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_TELEMETRY="1"
 )
 os.environ["OMP_NUM_THREADS"] = "1"  # each test process, and each rank, takes one core
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # lets the ranks import the spies
+TESTS = Path(__file__).parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent / "src")])  # for the ranks: spies, this tree
 
 import hypothesis
 import pytest
@@ -54,7 +55,7 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def real_corpus(real_data, tmp_path_factory):
-    from hubert_lightning.corpus.prepare import prepare
+    from hubert_lightning.prepare.prepare import prepare
 
     return prepare(real_data / "librispeech" / "valid", tmp_path_factory.mktemp("real") / "corpus", workers=1)
 
@@ -72,7 +73,7 @@ def tones(tmp_path_factory):
 @pytest.fixture(scope="session")
 def speech(tmp_path_factory):
     """A folder with three minutes of synthetic speech in train/, a little in valid/, and valid.phones.ctm."""
-    from hubert_lightning.corpus.synthetic import synthesize
+    from hubert_lightning.prepare.synthetic.speech import synthesize
 
     folder = tmp_path_factory.mktemp("speech") / "speech"
     synthesize(folder, minutes=3)

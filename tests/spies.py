@@ -13,7 +13,7 @@ from lightning import Callback
 from stand_in_gpu import Watch, stand_in_gpu
 
 from hubert_lightning.kernels import checks
-from hubert_lightning.transfer import _tensors
+from hubert_lightning.system.transfer import _tensors
 
 
 class SaveWeights(Callback):
@@ -109,7 +109,7 @@ class Pause(Callback):
         self.steps = steps
 
     def on_train_batch_start(self, trainer, *_):
-        from hubert_lightning.signals import received_signals
+        from hubert_lightning.system.signals import received_signals
 
         marker = Path(trainer.default_root_dir, f"paused-{trainer.global_step}")
         if trainer.global_step in self.steps and trainer.is_global_zero and not marker.exists():

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 
 from hubert_lightning.cli import main
-from hubert_lightning.corpus.audio import encode_flac, limit_peak, stream_audio
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import UnitSequence, unit_usage
 from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.frames import HOP, SAMPLE_RATE
+from hubert_lightning.media.audio import encode_flac, limit_peak, stream_audio
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.settings import merged
+from hubert_lightning.settings.reading import merged
 from hubert_lightning.units.mfcc import mfcc
 
 HUBERT = [sys.executable, "-m", "hubert_lightning"]

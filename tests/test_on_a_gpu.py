@@ -11,6 +11,7 @@ from support import NO_DROPOUT, fit_arguments, hubert, hubert_process, spy, tone
 
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.data.masks import span_mask
+from hubert_lightning.doctor import device_checks
 from hubert_lightning.frames import count_frames
 from hubert_lightning.kernels import checks, graphs, switch
 from hubert_lightning.kernels.frames import Room
@@ -20,7 +21,6 @@ from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
-from hubert_lightning.pipeline import device_checks
 from hubert_lightning.training.tracking import read_metrics
 from hubert_lightning.units.cluster import held_out_quality
 from hubert_lightning.units.kmeans import KMeans
@@ -57,7 +57,7 @@ def batches_for(model):
     for lengths, parts in (([15, 9, 3.3, 14], [2, 2]), ([4, 5], [2]), ([15.5, 15, 12, 13, 11, 14], [1, 2, 3])):
         waveforms = [torch.from_numpy(rng.normal(0, 0.1, int(16_000 * each)).astype("f4")) for each in lengths]
         mask = np.concatenate([span_mask(count_frames(len(each)), 0.8, 10, rng) for each in waveforms])
-        pack = Pack.of(waveforms, mask, tables=model.encoder.intake.tables, parts=parts)
+        pack = Pack.of(waveforms, mask, tables=model.encoder.input_spec.tables, parts=parts)
         yield pack.to(GPU), torch.from_numpy(rng.integers(100, size=(1, len(mask)))).to(GPU)
 
 

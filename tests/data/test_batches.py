@@ -15,11 +15,11 @@ from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import HOP, count_samples
-from hubert_lightning.models.clip import Intake
+from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Levels
-from hubert_lightning.transfer import _tensors
+from hubert_lightning.system.transfer import _tensors
 
 
 def test_every_target_belongs_to_its_frame_at_every_crop(tmp_path):
@@ -97,7 +97,7 @@ def test_damaged_labels_are_named_before_they_are_trained_on(tmp_path, place):
 @pytest.mark.parametrize(("workers", "standardized"), [(0, False), (2, False), (1, True)])
 def test_batches_of_any_size_arrive_whole_and_stay_so_while_buffers_are_reused(tones, workers, standardized):
     data = UnitData(**tones, pack_seconds=4, crop_seconds=1.6, min_seconds=0)
-    data.serve(Encoder(EncoderConfig(**TINY, standardize_audio=standardized)).intake)
+    data.serve(Encoder(EncoderConfig(**TINY, standardize_audio=standardized)).input_spec)
     passes, read = [range(first, first + 1 + first * 7 % 5) for first in range(30)], data.training_packs()
     arrived = list(PackLoader(read, passes, workers, torch.device("cpu")))
     for found, expected in zip(arrived, (read(*numbers) for numbers in passes), strict=True):
@@ -111,7 +111,7 @@ def test_batches_of_any_size_arrive_whole_and_stay_so_while_buffers_are_reused(t
 def test_decoding_only_the_crop_gives_the_same_batch(tones):
     data, batches = UnitData(**tones, pack_seconds=4, crop_seconds=1, min_seconds=0), []
     for tables in ((), (Levels,)):  # the level is the whole utterance's, so all of it is decoded
-        data.serve(Intake(tables=tables))
+        data.serve(InputSpec(tables=tables))
         batches.append(data.training_packs()(*range(6)))
     assert batches[0].pack.audio.equal(batches[1].pack.audio) and batches[0].targets.equal(batches[1].targets)
 

@@ -11,12 +11,12 @@ from support import write_corpus, write_labels
 
 from hubert_lightning.corpus import shards, storage
 from hubert_lightning.corpus.corpus import Corpus
-from hubert_lightning.corpus.sheets import SHEET_FRAMES, decode_sheets, encode_sheets
+from hubert_lightning.corpus.jpeg_frames import SHEET_FRAMES, decode_sheets, encode_sheets
 from hubert_lightning.data.noise import Noise
 from hubert_lightning.data.schedule import turns
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.frames import HOP, count_frames
-from hubert_lightning.models.clip import Intake
+from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.pack import Levels
 
 
@@ -33,7 +33,7 @@ def talks(tmp_path_factory):
 @pytest.mark.parametrize(("tables", "noise"), [((), Noise()), ((Levels,), Noise(probability=1e-9))])
 def test_talks_are_half_of_what_is_trained_on_and_only_their_crops_are_read(talks, monkeypatch, tables, noise):
     data, fetched, read_bytes = UnitData(**talks, noise=noise), [], storage.read_bytes
-    data.serve(Intake(tables=tables))
+    data.serve(InputSpec(tables=tables))
     whole = {each.metadata["id"]: torch.from_numpy(each.audio) for each in Corpus(talks["train"]).read(range(122))}
 
     def counted(folder, name, span=None):

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import write_corpus, write_labels
 
-from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.data.noise import Noise
 from hubert_lightning.data.streams import crop_and_flip, substitute
@@ -15,9 +14,10 @@ from hubert_lightning.data.transcripts import TranscriptData
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
-from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.clip import Clip, InputSpec
+from hubert_lightning.prepare.prepare import prepare
 
-BOTH = Intake(25, hears=True, sees=True)
+BOTH = InputSpec(25, hears=True, sees=True)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_masks_on_the_inputs_are_independent_and_the_loss_covers_both(labelled):
     assert (audio & swapped).mean() == pytest.approx(audio.mean() * swapped.mean(), abs=0.04)
     assert 0.2 < swapped.mean() < audio.mean() and len(plain.computed.index) == len(stored)
     with pytest.raises(UserError, match="reads lips"):
-        data.serve(Intake())
+        data.serve(InputSpec())
 
 
 @given(st.integers(1, 200), st.integers(0, 1000))

@@ -14,7 +14,7 @@ import soundfile
 import torch
 from torchaudio import models
 
-from hubert_lightning.corpus.prepare import prepare
+from hubert_lightning.prepare.prepare import prepare
 
 AUDIO = 0.1 * torch.randn(6000, generator=torch.Generator().manual_seed(0))
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>"]

@@ -9,14 +9,14 @@ from interop_helpers import AUDIO, fairseq_settings, fairseq_tensors, save_fairs
 from sklearn.cluster import MiniBatchKMeans
 from support import mfcc_of, write_labels
 
+from hubert_lightning.checkpoint.format import read_checkpoint
+from hubert_lightning.cli.import_model import import_model
 from hubert_lightning.corpus.labels import LabelSet
-from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.checkpoint import read_checkpoint
+from hubert_lightning.interop.fairseq_labels import export_labels
 from hubert_lightning.interop.pickles import read_cluster_centers
 from hubert_lightning.models.clip import Clip
-from hubert_lightning.pipeline.convert import import_model
-from hubert_lightning.results.fairseq_labels import export_labels
+from hubert_lightning.prepare.prepare import prepare
 from hubert_lightning.units.codebook import Codebook
 from hubert_lightning.units.label import label
 

@@ -25,11 +25,11 @@ from torchaudio import models, pipelines
 
 from hubert_lightning.cli import COMMANDS
 from hubert_lightning.cli.command import call
+from hubert_lightning.cli.import_model import import_model
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop import state_dicts
 from hubert_lightning.interop.loading import load_encoder, load_recognizer, open_model
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.pipeline.convert import import_model
 from hubert_lightning.tasks.lightning_cli import run_lightning
 
 TINY = {"heads": 4, "norm_first": False, "standardize_audio": False}

@@ -13,10 +13,10 @@ from support import hubert_process
 from test_transformers_exchange import LARGE, save_ours
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json, write_json
 from hubert_lightning.interop.export import export
 from hubert_lightning.interop.loading import load_encoder, load_recognizer
 from hubert_lightning.models.vocabulary import Vocabulary
+from hubert_lightning.system.files import read_json, write_json
 
 NAME = "someone/tiny"
 

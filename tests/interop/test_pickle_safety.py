@@ -9,10 +9,10 @@ import pytest
 import torch
 from interop_helpers import fairseq_settings, fairseq_tensors, save_fairseq, torchaudio_model
 
+from hubert_lightning.checkpoint.format import read_checkpoint
+from hubert_lightning.cli.import_model import import_model
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.checkpoint import read_checkpoint
 from hubert_lightning.interop.loading import load_encoder
-from hubert_lightning.pipeline.convert import import_model
 
 
 class Call:

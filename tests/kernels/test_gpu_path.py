@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import NO_DROPOUT, TINY, TINY_LIPS, hubert, write_corpus
 
-from hubert_lightning import transfer
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.data.masks import span_mask
+from hubert_lightning.doctor import device_checks
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_samples
 from hubert_lightning.kernels import checks, cuda, graphs, reference, switch, utterance_convolution
@@ -29,9 +29,9 @@ from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
-from hubert_lightning.pipeline import device_checks
+from hubert_lightning.system import transfer
 from hubert_lightning.units import codebook
-from hubert_lightning.units.features import Layer, open_features
+from hubert_lightning.units.features import LayerOutputs, open_features
 
 CPU = torch.device("cpu")
 ROOM = Room(frames=150, utterances=5, longest=70)
@@ -57,13 +57,13 @@ def predictor(name="base", objective=ObjectiveConfig(), **settings):
 
 
 def batch_for(model, lengths, parts=None, dtype=torch.float32):
-    intake, rng, clips = model.encoder.intake, np.random.default_rng(len(lengths)), []
+    input_spec, rng, clips = model.encoder.input_spec, np.random.default_rng(len(lengths)), []
     for length in lengths:
-        audio = torch.from_numpy(rng.normal(0, 0.1, count_samples(length, intake.frame_rate))).to(dtype)
-        video = torch.from_numpy(rng.integers(256, size=(length, 96, 96), dtype=np.uint8)) if intake.sees else None
+        audio = torch.from_numpy(rng.normal(0, 0.1, count_samples(length, input_spec.frame_rate))).to(dtype)
+        video = torch.from_numpy(rng.integers(256, size=(length, 96, 96), dtype=np.uint8)) if input_spec.sees else None
         clips.append(Clip(audio, video))
     mask = np.concatenate([span_mask(length, 0.5, 3, rng) for length in lengths])
-    pack = Pack.of(clips, mask, intake.frame_rate, tables=intake.tables, parts=parts)
+    pack = Pack.of(clips, mask, input_spec.frame_rate, tables=input_spec.tables, parts=parts)
     return pack, torch.from_numpy(rng.integers(5, size=(1, len(mask))))
 
 
@@ -321,7 +321,7 @@ def test_features_do_not_depend_on_neighbours_or_on_the_path(name):
 
 @pytest.mark.parametrize("kind", ["mfcc", "layer"])
 def test_labelling_waits_once_a_pack_and_does_not_loop_over_utterances(gpu, monkeypatch, kind):
-    features = Layer(predictor().encoder.eval()) if kind == "layer" else open_features(kind, None, False)
+    features = LayerOutputs(predictor().encoder.eval()) if kind == "layer" else open_features(kind, None, False)
     features.standardized, counts = True, []
     book = codebook.Codebook(checks.noise((7, features.width), torch.empty(0)), features, {})
     label, opened = book.labeller(CPU, "bf16"), transfer.Parcel.open

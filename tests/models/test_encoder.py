@@ -16,13 +16,13 @@ from hubert_lightning.frames import count_frames, count_samples
 from hubert_lightning.kernels import attend, dropout
 from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models import windows
-from hubert_lightning.models.clip import Intake
+from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.models.filterbank import log_mel
+from hubert_lightning.models.frontends.filterbank import log_mel
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
-from hubert_lightning.settings import SHIPPED, read_settings
+from hubert_lightning.settings.reading import SHIPPED, read_settings
 
 
 @pytest.fixture(autouse=True)
@@ -223,7 +223,7 @@ def test_windows_give_every_frame_once(samples, block):
         return torch.cat([each[::320][:count] for each, count in zip(pack.waveforms, pack.frames.lengths, strict=True)])
 
     audio = torch.arange(samples, dtype=torch.float32)
-    arguments = first_samples, [audio, audio.split(block)], torch.device("cpu"), Intake()
+    arguments = first_samples, [audio, audio.split(block)], torch.device("cpu"), InputSpec()
     by_pack = [each for rows in windows.map_packs(*arguments) for each in rows.split()]
     assert len(by_pack) == 2
     for rows in [*windows.map_frames(*arguments), *by_pack]:

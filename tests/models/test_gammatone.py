@@ -9,7 +9,7 @@ from scipy import signal
 
 from hubert_lightning.frames import count_frames
 from hubert_lightning.kernels.frames import Frames
-from hubert_lightning.models import gammatone as ours
+from hubert_lightning.models.frontends import gammatone as ours
 from hubert_lightning.models.splicing import splice
 
 # The package's scale leaves out its upper end, so that is put one step above the last centre.

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import NO_DROPOUT, TINY_LIPS, read_audio
 
-from hubert_lightning.corpus.video import stream_mouths
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
-from hubert_lightning.models import audio_visual
-from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.media.video import stream_mouths
+from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.frontends import audio_visual
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.models.windows import map_frames
@@ -127,7 +127,7 @@ def test_windows_keep_video_in_step_with_audio(frames, block):
     numbers = torch.arange(frames).byte()
     audio, video = torch.arange(640.0 * frames), numbers[:, None, None].expand(-1, 96, 96)
     blocks = map(Clip, audio.split(640 * block), video.split(block))
-    (rows,) = map_frames(first_values, [blocks], torch.device("cpu"), Intake(25))
+    (rows,) = map_frames(first_values, [blocks], torch.device("cpu"), InputSpec(25))
     assert rows.T.tolist() == [numbers.tolist()] * 2
 
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import cache
 from unittest import mock
 
-from hubert_lightning.pipeline import plan, report
+from hubert_lightning.pipeline import plan
+from hubert_lightning.report import report
 from hubert_lightning.tasks.lightning_cli import parse_fit_settings
 
 SVG = "<svg></svg>"

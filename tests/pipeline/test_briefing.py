@@ -12,11 +12,11 @@ import yaml
 from run_helpers import quick_runs
 from support import TINY_RECIPE, hubert, refusal, write_corpus
 
-from hubert_lightning.corpus import catalog
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.transcripts import TranscriptData
 from hubert_lightning.pipeline.execute import execute
-from hubert_lightning.pipeline.stages import Run
+from hubert_lightning.prepare import catalog
+from hubert_lightning.runs.stages import Run
 
 RNG = np.random.default_rng(0)
 

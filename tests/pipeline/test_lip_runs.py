@@ -20,9 +20,9 @@ from support import (
 from video_helpers import write_video
 
 import hubert_lightning
-from hubert_lightning.corpus.audio import encode_flac
 from hubert_lightning.corpus.labels import LabelSet
-from hubert_lightning.corpus.video import stream_mouths
+from hubert_lightning.media.audio import encode_flac
+from hubert_lightning.media.video import stream_mouths
 
 DATA = {"batch_seconds": 4, "pack_seconds": 4}
 RECIPE = {

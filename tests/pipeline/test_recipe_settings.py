@@ -13,10 +13,10 @@ from run_helpers import quick_runs
 from support import TINY_RECIPE, hubert, refusal
 
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.pipeline import plan
 from hubert_lightning.pipeline.recipe import AutoencoderTraining, Finetuning, Preparation, Units, read_recipe
-from hubert_lightning.settings import merged, parse_overrides
+from hubert_lightning.prepare.prepare import prepare
+from hubert_lightning.settings.reading import merged, parse_overrides
 from hubert_lightning.units.cluster import cluster
 
 RECIPE = merged(TINY_RECIPE, {"autoencoder": {}, "finetune": {"preset": "small-ctc"}})

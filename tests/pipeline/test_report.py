@@ -11,12 +11,13 @@ import pytest
 import yaml
 from support import TINY_RECIPE, hubert, refusal
 
-from hubert_lightning.pipeline.report import report
-from hubert_lightning.pipeline.stages import Run
-from hubert_lightning.results import layers, plots
-from hubert_lightning.results.curves import read_curves
-from hubert_lightning.results.spectrogram import Tier, spectrogram
-from hubert_lightning.settings import merged
+from hubert_lightning.evaluation import layers
+from hubert_lightning.report import plots
+from hubert_lightning.report.curves import read_curves
+from hubert_lightning.report.report import report
+from hubert_lightning.report.spectrogram import Tier, spectrogram
+from hubert_lightning.runs.stages import Run
+from hubert_lightning.settings.reading import merged
 
 AWKWARD = ["<script>x</script>", "$x$", "$\\oops{$", "ʃː", "你好", "a&amp;b"]
 CHANGES = {

@@ -12,7 +12,7 @@ import yaml
 from slurm_cluster import ask, wait_until
 from support import HUBERT, TINY_RECIPE, assert_same_weights, fit_arguments, hubert, hubert_process, refusal, spy
 
-from hubert_lightning.settings import merged
+from hubert_lightning.settings.reading import merged
 from hubert_lightning.training.checkpoints import saved_checkpoints
 
 SITE = {"partition": "shared", "time": "0:20:00", "gpus": 0, "cpus": 1, "nodes": 2, "array": 2, "warning_seconds": 10}

@@ -13,10 +13,10 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.shuffled import FrameData
 from hubert_lightning.models.autoencoder import input_frames
 from hubert_lightning.models.splicing import splice
-from hubert_lightning.results.curves import read_curves
-from hubert_lightning.settings import merged
-from hubert_lightning.tasks.plateau import Plateau
+from hubert_lightning.report.curves import read_curves
+from hubert_lightning.settings.reading import merged
 from hubert_lightning.training.checkpoints import saved_checkpoints
+from hubert_lightning.training.plateau import Plateau
 
 EPOCH = 10
 

@@ -6,7 +6,7 @@ from support import TINY, assert_same_weights, fit_arguments, hubert, spy
 
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.tasks.optimizers import make_optimizer
+from hubert_lightning.training.optimizers import make_optimizer
 
 
 @pytest.fixture

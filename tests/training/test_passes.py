@@ -24,12 +24,12 @@ from support import (
     write_labels,
 )
 
-from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.data.transcripts import TranscriptData
 from hubert_lightning.frames import count_frames
 from hubert_lightning.kernels.graphs import ReplayedLayers
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.settings import merged
+from hubert_lightning.prepare.prepare import prepare
+from hubert_lightning.settings.reading import merged
 from hubert_lightning.training.passes import pass_size
 from hubert_lightning.training.tracking import read_metrics
 

@@ -9,12 +9,12 @@ import torch
 import yaml
 from support import TINY, TINY_LIPS, fit_arguments, hubert, refusal, tone_audio, weights, write_corpus, write_labels
 
-from hubert_lightning.changes import require_same_settings
-from hubert_lightning.corpus.prepare import prepare
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
-from hubert_lightning.pipeline.stages import Run
-from hubert_lightning.settings import SHIPPED, leaves, merged, read_settings
+from hubert_lightning.prepare.prepare import prepare
+from hubert_lightning.runs.stages import Run
+from hubert_lightning.settings.reading import SHIPPED, leaves, merged, read_settings
+from hubert_lightning.settings.resume_guard import require_same_settings
 from hubert_lightning.tasks.lightning_cli import TASKS, parse_fit_settings
 from hubert_lightning.tasks.recognition import frozen_steps
 from hubert_lightning.training.refused import REFUSED

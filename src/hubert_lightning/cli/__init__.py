@@ -5,34 +5,34 @@ import os
 import signal
 import sys
 
-from hubert_lightning.allocator import use_huge_pages
 from hubert_lightning.errors import UserError
-from hubert_lightning.ranks import launch_rank
-from hubert_lightning.signals import record_signals
-from hubert_lightning.slurm import own_job, requeueing_on
+from hubert_lightning.system.allocator import use_huge_pages
+from hubert_lightning.system.ranks import launch_rank
+from hubert_lightning.system.signals import record_signals
+from hubert_lightning.system.slurm import own_job, requeueing_on
 
 # A command is a typed function, given as module:name, and the number of its arguments that are positional.
 COMMANDS = {
-    "demo": ("pipeline.demo:demo", 0, "Run the whole loop on synthetic speech."),
+    "demo": ("cli.demo:demo", 0, "Run the whole loop on synthetic speech."),
     "run": ("pipeline.run:run", 1, "Run a recipe here, or submit it to SLURM."),
     "status": ("pipeline.status:status", 1, "Show how far a run has come."),
-    "cancel": ("pipeline.submit:cancel", 1, "Cancel a run's SLURM jobs."),
-    "prepare": ("corpus.prepare:prepare", 2, "Turn audio files into a corpus of shards."),
+    "cancel": ("pipeline.slurm.submit:cancel", 1, "Cancel a run's SLURM jobs."),
+    "prepare": ("prepare.prepare:prepare", 2, "Turn audio files into a corpus of shards."),
     "cluster": ("units.cluster:cluster", 2, "Fit k-means or a Kohonen net to a corpus's features."),
     "label": ("units.label:label", 3, "Give every frame of a corpus its unit."),
-    "evaluate": ("results.quality:evaluate", 1, "Score labels against phone times."),
-    "sweep": ("results.layers:sweep", 2, "Score every layer of a model against phone times."),
+    "evaluate": ("evaluation.quality:evaluate", 1, "Score labels against phone times."),
+    "sweep": ("evaluation.layers:sweep", 2, "Score every layer of a model against phone times."),
     "finetune": ("pipeline.run:finetune", 1, "Fine-tune a model for recognition."),
-    "transcribe": ("results.transcribe:transcribe", 2, "Turn audio files into text."),
-    "ngram": ("results.ngram:ngram", 2, "Build a language model from a corpus's transcripts."),
-    "units": ("results.extract:units", 2, "Print the units of audio files."),
-    "features": ("results.extract:features", 2, "Write a model's layer outputs for audio files."),
-    "import": ("pipeline.convert:import_model", 2, "Convert another tool's model or k-means file."),
+    "transcribe": ("inference.transcribe:transcribe", 2, "Turn audio files into text."),
+    "ngram": ("inference.ngram:ngram", 2, "Build a language model from a corpus's transcripts."),
+    "units": ("inference.extract:units", 2, "Print the units of audio files."),
+    "features": ("inference.extract:features", 2, "Write a model's layer outputs for audio files."),
+    "import": ("cli.import_model:import_model", 2, "Convert another tool's model or k-means file."),
     "export": ("interop.export:export", 2, "Write a model for transformers."),
-    "export-labels": ("results.fairseq_labels:export_labels", 3, "Write a corpus and its labels for fairseq."),
-    "report": ("pipeline.report:report", 1, "Write a run's results as one HTML page."),
-    "info": ("pipeline.info:info", 1, "Describe a corpus, labels, a codebook or a model."),
-    "doctor": ("pipeline.doctor:doctor", 0, "Check FAISS, communication and training on this hardware."),
+    "export-labels": ("interop.fairseq_labels:export_labels", 3, "Write a corpus and its labels for fairseq."),
+    "report": ("report.report:report", 1, "Write a run's results as one HTML page."),
+    "info": ("cli.info:info", 1, "Describe a corpus, labels, a codebook or a model."),
+    "doctor": ("doctor.doctor:doctor", 0, "Check FAISS, communication and training on this hardware."),
     "dashboard": ("training.dashboard:dashboard", 0, "Save the dashboard to a wandb project."),
     "stage": ("pipeline.execute:stage", 2, "Run one stage of a run. SLURM jobs call this."),
 }

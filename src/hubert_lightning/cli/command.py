@@ -17,7 +17,7 @@ import docstring_parser
 
 from hubert_lightning.cli.output import show
 from hubert_lightning.errors import UserError
-from hubert_lightning.settings import build, parse_overrides
+from hubert_lightning.settings.reading import build, parse_overrides
 
 HIDDEN = ("part", "overrides")
 

@@ -1,1 +1,1 @@
-"""Users' files to shards, and reading and writing audio and label shards."""
+"""The stored format: audio and label shards, and their index."""

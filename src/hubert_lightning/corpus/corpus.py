@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import soundfile
 
+from hubert_lightning.corpus.jpeg_frames import decode_sheets
 from hubert_lightning.corpus.shards import ShardSet
-from hubert_lightning.corpus.sheets import decode_sheets
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames
 

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from hubert_lightning.corpus.storage import Stretch, file_size, read_bytes
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import require_format
+from hubert_lightning.system.files import require_format
 
 FORMAT_VERSION = 1
 INDEX_FILE = "index.safetensors"

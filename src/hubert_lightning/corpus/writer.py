@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from hubert_lightning.changes import require_same_settings
 from hubert_lightning.corpus.shards import FORMAT_VERSION, INDEX_FILE, METADATA_FILE, sample_key, shard_name
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import (
+from hubert_lightning.settings.resume_guard import require_same_settings
+from hubert_lightning.system.files import (
     atomic_write,
     fingerprint,
     read_json,

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.pack import Levels, Pack
-from hubert_lightning.transfer import Tensors
+from hubert_lightning.system.transfer import Tensors
 
 
 @dataclass
@@ -48,18 +48,18 @@ class Batch(Tensors):
     """True for a repeat that only keeps the ranks in step. It must not be counted."""
 
     @classmethod
-    def of(cls, packs: Sequence[Examples], intake: Intake) -> Self:
+    def of(cls, packs: Sequence[Examples], input_spec: InputSpec) -> Self:
         audio_masks = [each.audio_mask for each in packs if each.audio_mask is not None]
         hidden_channels = [each.hidden_channels for each in packs if each.hidden_channels is not None]
         pack = Pack.of(
             [clip for each in packs for clip in each.clips],
             np.concatenate([each.mask for each in packs]),
-            intake.frame_rate,
+            input_spec.frame_rate,
             np.concatenate(audio_masks) if audio_masks else None,
-            tables=[kind for kind in intake.tables if kind is not Levels],
+            tables=[kind for kind in input_spec.tables if kind is not Levels],
             parts=[len(each.clips) for each in packs],
         )
-        if Levels in intake.tables:
+        if Levels in input_spec.tables:
             uncropped = [waveform for each in packs for waveform in each.uncropped or ()]
             pack.tables[Levels] = Levels.of_waveforms(uncropped or pack.waveforms)
         return cls(

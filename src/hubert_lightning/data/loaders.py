@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from hubert_lightning.allocator import keep_freed_memory
 from hubert_lightning.errors import UserError
-from hubert_lightning.transfer import ALIGNMENT, Parcel, staging_buffer
+from hubert_lightning.system.allocator import keep_freed_memory
+from hubert_lightning.system.transfer import ALIGNMENT, Parcel, staging_buffer
 
 # Forked workers share a large corpus's index. A fork server would also die of Slurm's SIGTERM, and they with it.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"

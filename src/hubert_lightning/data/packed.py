@@ -27,7 +27,7 @@ from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.frames import VIDEO_RATE, count_frames
 from hubert_lightning.kernels import switch
 from hubert_lightning.kernels.frames import Room
-from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.windows import GPU_PACK_SECONDS
 
 log = logging.getLogger(__name__)
@@ -110,22 +110,22 @@ class PackedData(LightningDataModule, ABC):
         self.corpora = {split: [Corpus(place) for place in listed(places)] for split, places in splits.items()}
         self.noises = {"noise": noise, "overlap": overlap}
         self.sounds = {name: Corpus(each.corpus) for name, each in self.noises.items() if each.corpus}
-        self.intake = Intake()
+        self.input_spec = InputSpec()
         self._schedule: Schedule | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """For workers that are spawned, not forked. They need neither the Trainer nor, through it, the model."""
         return self.__dict__ | {"trainer": None}
 
-    def serve(self, intake: Intake) -> None:
+    def serve(self, input_spec: InputSpec) -> None:
         """The task calls this once it knows its model, so that no setting has to repeat what the model reads."""
-        self.intake, self._schedule = intake, None
-        for corpus in (corpus for corpora in self.corpora.values() for corpus in corpora if intake.sees):
+        self.input_spec, self._schedule = input_spec, None
+        for corpus in (corpus for corpora in self.corpora.values() for corpus in corpora if input_spec.sees):
             corpus.require_video()
 
     @property
     def pack_frames(self) -> int:
-        return round(self.pack_seconds * self.intake.frame_rate)
+        return round(self.pack_seconds * self.input_spec.frame_rate)
 
     @property
     def max_frames(self) -> int:
@@ -139,7 +139,7 @@ class PackedData(LightningDataModule, ABC):
 
     @property
     def workers_for_gpu(self) -> int:
-        return min(max(2, self.spare_cores), MAX_VIDEO_WORKERS if self.intake.sees else MAX_WORKERS)
+        return min(max(2, self.spare_cores), MAX_VIDEO_WORKERS if self.input_spec.sees else MAX_WORKERS)
 
     @abstractmethod
     def trainable(self, corpus: Corpus) -> np.ndarray:
@@ -151,7 +151,7 @@ class PackedData(LightningDataModule, ABC):
 
     def join(self, packs: Sequence[Any]) -> Any:
         """The batch for one pass."""
-        return Batch.of(packs, self.intake)
+        return Batch.of(packs, self.input_spec)
 
     def stand_in(self, clips: list[Clip], mask: np.ndarray) -> Examples:
         """A pack of these clips with made-up targets, to measure memory with."""
@@ -180,17 +180,17 @@ class PackedData(LightningDataModule, ABC):
 
     def clips(self, corpus: Corpus, numbers: range | np.ndarray) -> tuple[list[Clip], list[dict[str, Any]]]:
         """What the model reads of some utterances, and their metadata."""
-        utterances = list(corpus.read(numbers, self.intake.sees))
+        utterances = list(corpus.read(numbers, self.input_spec.sees))
         return [Clip.of(each.audio, each.video) for each in utterances], [each.metadata for each in utterances]
 
     def augment(
         self, clips: list[Clip], split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator
     ) -> list[Clip]:
-        for name, noise in self.noises.items() if self.intake.hears else ():
+        for name, noise in self.noises.items() if self.input_spec.hears else ():
             clips = noise.add(clips, numbers, self.sounds.get(name, self.corpora[split][corpus]), split == "train", rng)
         if split != "train":
             return clips
-        if self.intake.hears and self.intake.sees:
+        if self.input_spec.hears and self.input_spec.sees:
             clips = [drop_a_stream(clip, self.both_probability, self.audio_probability, rng) for clip in clips]
         return [crop_and_flip(clip, rng) for clip in clips]
 
@@ -208,7 +208,7 @@ class PackedData(LightningDataModule, ABC):
             groups = mix(corpora, self.sampling, [self.trainable(corpus) for corpus in corpora])
             streams = []
             for number, group in enumerate(groups):
-                lengths = count_frames(corpora[group.corpus].num_samples[group.numbers], self.intake.frame_rate)
+                lengths = count_frames(corpora[group.corpus].num_samples[group.numbers], self.input_spec.frame_rate)
                 numbers = np.repeat(group.numbers, turns(lengths, self.max_frames))
                 frames = self.frames(corpora[group.corpus], numbers)
                 streams.append(Stream(numbers, frames, self.pack_frames, (self.seed, ORDER, number)))
@@ -226,7 +226,7 @@ class PackedData(LightningDataModule, ABC):
 
     def frames(self, corpus: Corpus, numbers: np.ndarray | slice) -> np.ndarray:
         """The room that each utterance takes in a pack."""
-        return np.minimum(count_frames(corpus.num_samples[numbers], self.intake.frame_rate), self.max_frames)
+        return np.minimum(count_frames(corpus.num_samples[numbers], self.input_spec.frame_rate), self.max_frames)
 
     def usual_room(self, packs: int) -> Room | None:
         """What nearly every training pass of so many packs fits into."""
@@ -242,14 +242,14 @@ class PackedData(LightningDataModule, ABC):
 
     def most_at_once(self, split: str) -> int:
         """The packs that one pass could take, however much memory there were."""
-        seconds = MAX_VIDEO_PASS_SECONDS if self.intake.sees else MAX_PASS_SECONDS
-        return max(1, seconds * self.intake.frame_rate // self.largest_room(split, 1).frames)
+        seconds = MAX_VIDEO_PASS_SECONDS if self.input_spec.sees else MAX_PASS_SECONDS
+        return max(1, seconds * self.input_spec.frame_rate // self.largest_room(split, 1).frames)
 
     def trial_batches(self, split: str, packs: int) -> Iterator[Any]:
         """Made-up batches that take as much memory as any real pass of so many packs."""
         usual = self.usual_room(packs) if split == "train" else None
         for room in dict.fromkeys(filter(None, [usual, self.largest_room(split, packs)])):
-            clips = sizes.made_up_clips(room, self.intake)
+            clips = sizes.made_up_clips(room, self.input_spec)
             few = np.arange(room.frames) % 100 < 10
             for mask in (few, ~few):  # the front end works on the visible frames, and the heads on the masked ones
                 batch = self.join([self.stand_in(clips, mask)])
@@ -306,7 +306,7 @@ class PackedData(LightningDataModule, ABC):
             packs = [(corpus, np.array(utterances)) for corpus, utterances in self._evaluation_packs(split)]
         corpora = self.corpora[split]
         if math.isinf(self.pack_limit):  # nothing is cropped, so an utterance may be longer than a pack
-            return [count_frames(corpora[n].num_samples[numbers], self.intake.frame_rate) for n, numbers in packs]
+            return [count_frames(corpora[n].num_samples[numbers], self.input_spec.frame_rate) for n, numbers in packs]
         return [self.frames(corpora[number], numbers) for number, numbers in packs]
 
     def _evaluation_packs(self, split: str) -> list[tuple[int, range]]:

@@ -14,9 +14,9 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.frames import FRAME_RATE, SHORT_RATE, count_frames
 from hubert_lightning.kernels.frames import Room
 from hubert_lightning.models.autoencoder import input_frames
-from hubert_lightning.models.gammatone import CHANNELS
+from hubert_lightning.models.frontends.gammatone import CHANNELS
 from hubert_lightning.models.splicing import splice
-from hubert_lightning.transfer import Tensors
+from hubert_lightning.system.transfer import Tensors
 
 LANES_PER_PACK = 12  # so that 1, 2, 3, 4 or 6 loader workers never compute the same pool
 

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hubert_lightning.frames import MOUTH_SIZE, count_samples
 from hubert_lightning.kernels.frames import Room
-from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.clip import Clip, InputSpec
 
 SAMPLED_PACKS = 1024
 
@@ -23,7 +23,7 @@ def usual_room(packs: Sequence[np.ndarray], at_once: int, pack_limit: float) -> 
     return Room(frames, most([len(lengths) for lengths in packs]), max(int(lengths.max()) for lengths in packs))
 
 
-def made_up_clips(room: Room, intake: Intake) -> list[Clip]:
+def made_up_clips(room: Room, input_spec: InputSpec) -> list[Clip]:
     """Noise that fills the room. One clip is the longest, which decides the size of anything that is padded."""
     longest = min(room.longest, room.frames)
     rest = room.frames - longest
@@ -31,8 +31,8 @@ def made_up_clips(room: Room, intake: Intake) -> list[Clip]:
     lengths = [longest, *(rest // others + (number < rest % others) for number in range(others))]
 
     generator = torch.Generator().manual_seed(0)
-    audio = 0.1 * torch.randn(count_samples(longest, intake.frame_rate), generator=generator)
+    audio = 0.1 * torch.randn(count_samples(longest, input_spec.frame_rate), generator=generator)
     video = None
-    if intake.sees:
+    if input_spec.sees:
         video = torch.randint(256, (longest, MOUTH_SIZE, MOUTH_SIZE), dtype=torch.uint8, generator=generator)
-    return [Clip(audio, video).frames(0, length, intake.frame_rate) for length in lengths]
+    return [Clip(audio, video).frames(0, length, input_spec.frame_rate) for length in lengths]

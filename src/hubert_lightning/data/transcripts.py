@@ -56,7 +56,7 @@ class TranscriptData(PackedData):
         return super().batch_settings | {name: getattr(self, name) for name in names}
 
     def trainable(self, corpus: Corpus) -> np.ndarray:
-        lengths = count_frames(corpus.num_samples, self.intake.frame_rate)
+        lengths = count_frames(corpus.num_samples, self.input_spec.frame_rate)
         faults = [self._fault(entry.get("text"), n) for entry, n in zip(corpus.metadata(), lengths, strict=True)]
         for fault in sorted(set(faults) - {""}):
             ids = [entry["id"] for entry, found in zip(corpus.metadata(), faults, strict=True) if found == fault]
@@ -74,7 +74,7 @@ class TranscriptData(PackedData):
 
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
         clips, metadata = self.clips(self.corpora[split][corpus], numbers)
-        probability, rate = self.mask_probability if split == "train" else 0, self.intake.frame_rate
+        probability, rate = self.mask_probability if split == "train" else 0, self.input_spec.frame_rate
         masks = [span_mask(count_frames(len(each.audio), rate), probability, self.mask_span, rng) for each in clips]
         texts = [tidy(each["text"]) if "text" in each else None for each in metadata]
         spellings = [self.vocabulary.encode(text or "") for text in texts]
@@ -93,7 +93,7 @@ class TranscriptData(PackedData):
 
     def stand_in(self, clips: list[Clip], mask: np.ndarray) -> Examples:
         """With a symbol for every second frame, which is as fast as anyone speaks."""
-        lengths = [count_frames(len(clip.audio), self.intake.frame_rate) // 2 for clip in clips]
+        lengths = [count_frames(len(clip.audio), self.input_spec.frame_rate) // 2 for clip in clips]
         return Examples(
             clips=clips,
             mask=mask,

@@ -18,15 +18,15 @@ from hubert_lightning.data.schedule import fit_to_budget
 from hubert_lightning.data.streams import substitute
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_samples
-from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.pack import Levels
 from hubert_lightning.models.windows import WHOLE_SECONDS
 
 log = logging.getLogger(__name__)
 
 
-def require_masking(masking: str, intake: Intake) -> None:
-    if masking == "inputs" and not intake.sees:
+def require_masking(masking: str, input_spec: InputSpec) -> None:
+    if masking == "inputs" and not input_spec.sees:
         raise UserError("data.masking=inputs is for a model that reads lips. Use `features`.")
 
 
@@ -81,13 +81,13 @@ class UnitData(PackedData):
             for labels in each.labels
         ]
 
-    def serve(self, intake: Intake) -> None:
-        require_masking(self.masking, intake)
-        super().serve(intake)
+    def serve(self, input_spec: InputSpec) -> None:
+        require_masking(self.masking, input_spec)
+        super().serve(input_spec)
 
     @property
     def max_frames(self) -> int:
-        return min(self.pack_frames, round(self.crop_seconds * self.intake.frame_rate))
+        return min(self.pack_frames, round(self.crop_seconds * self.input_spec.frame_rate))
 
     @property
     def pack_limit(self) -> float:
@@ -119,7 +119,7 @@ class UnitData(PackedData):
 
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
         self._require_labels(split)
-        source, rate = self.labelled[split][corpus], self.intake.frame_rate
+        source, rate = self.labelled[split][corpus], self.input_spec.frame_rate
         lengths = fit_to_budget(self.frames(source.corpus, numbers), self.pack_frames).tolist()
         stretches, targets, masks = [], [], []
         for units, length in zip(source.units(numbers, rate), lengths, strict=True):
@@ -133,7 +133,7 @@ class UnitData(PackedData):
         levels = [a if b.audio is c.audio else c.audio for a, b, c in zip(uncropped, crops, clips, strict=True)]
         if self.masking == "inputs":
             clips, video_mask = self._mask_videos(clips, lengths, rng)
-            audio_mask = mask & self.intake.hears
+            audio_mask = mask & self.input_spec.hears
             mask = audio_mask | video_mask
         return Examples(clips, mask, np.concatenate(targets, 1), ids, int(rng.integers(1 << 62)), audio_mask, levels)
 
@@ -157,7 +157,7 @@ class UnitData(PackedData):
         Only the stretch is decoded, unless the model needs the utterance's level. A long recording has no one level:
         in inference too its windows are standardised alone.
         """
-        rate, standardizes, spans, cuts = self.intake.frame_rate, Levels in self.intake.tables, [], []
+        rate, standardizes, spans, cuts = self.input_spec.frame_rate, Levels in self.input_spec.tables, [], []
         for stretch, num_samples in zip(stretches, corpus.num_samples[numbers].tolist(), strict=True):
             if stretch is None or (standardizes and num_samples <= WHOLE_SECONDS * SAMPLE_RATE):
                 spans.append((0, num_samples))
@@ -168,7 +168,7 @@ class UnitData(PackedData):
                 cuts.append(None)
         # As int16 they are half the bytes to copy, here and on the way to the device.
         as_floats = standardizes or any(noise.probability or noise.in_evaluation for noise in self.noises.values())
-        read = list(corpus.read(numbers, self.intake.sees, spans, "float32" if as_floats else "int16"))
+        read = list(corpus.read(numbers, self.input_spec.sees, spans, "float32" if as_floats else "int16"))
         decoded = [Clip.of(each.audio, each.video) for each in read]
         crops = [clip.frames(*cut, rate) if cut else clip for clip, cut in zip(decoded, cuts, strict=True)]
         return crops, [clip.audio for clip in decoded], [each.metadata["id"] for each in read]

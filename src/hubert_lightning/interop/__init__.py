@@ -1,1 +1,1 @@
-"""Reading models, ours and other tools'."""
+"""Other tools' formats, and opening whatever the user gives as a model."""

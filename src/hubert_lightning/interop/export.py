@@ -8,14 +8,14 @@ from typing import Any
 import safetensors.torch
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import atomic_write, write_json
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.hugging_face import FIXED, SETTINGS, STANDARDIZE_EPS, TOKENIZERS
 from hubert_lightning.interop.key_names import to_transformers
 from hubert_lightning.interop.loading import open_model
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.frontends.waveform import KERNELS
 from hubert_lightning.models.vocabulary import BLANK, WORD_END, Vocabulary
-from hubert_lightning.models.waveform import KERNELS
+from hubert_lightning.system.files import atomic_write, write_json
 
 log = logging.getLogger(__name__)
 

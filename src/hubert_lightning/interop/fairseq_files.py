@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from hubert_lightning.checkpoint.source import CtcHead, UnitHead
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.key_names import MASK_VECTOR, POSITION
 from hubert_lightning.interop.pickles import plain
-from hubert_lightning.interop.source import CtcHead, UnitHead
 from hubert_lightning.interop.state_dicts import SPECIAL_SYMBOLS, Hints, StateDictModel, renamed
-from hubert_lightning.models.waveform import KERNELS, STRIDES
+from hubert_lightning.models.frontends.waveform import KERNELS, STRIDES
 
 log = logging.getLogger(__name__)
 

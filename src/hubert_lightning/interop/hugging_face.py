@@ -8,16 +8,16 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from hubert_lightning.checkpoint.source import CtcHead, Source, with_blank_first
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.hub import ModelFiles
 from hubert_lightning.interop.key_names import from_transformers
 from hubert_lightning.interop.pickles import read_torch_file
-from hubert_lightning.interop.source import CtcHead, Source, with_blank_first
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.frontends.waveform import KERNELS, STRIDES
 from hubert_lightning.models.vocabulary import WORD_END, Vocabulary
-from hubert_lightning.models.waveform import KERNELS, STRIDES
+from hubert_lightning.system.files import read_json
 
 log = logging.getLogger(__name__)
 

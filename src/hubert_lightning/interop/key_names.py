@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.waveform import KERNELS
+from hubert_lightning.models.frontends.waveform import KERNELS
 
 POSITION = "encoder.pos_conv_embed.conv"
 MASK_VECTOR = "masked_spec_embed"

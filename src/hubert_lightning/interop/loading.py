@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from hubert_lightning.checkpoint.format import SECTION, OurModel, find_checkpoint
+from hubert_lightning.checkpoint.source import Source
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.checkpoint import SECTION, OurModel, find_checkpoint
 from hubert_lightning.interop.fairseq_files import FairseqModel, is_fairseq
 from hubert_lightning.interop.hugging_face import TransformersModel
 from hubert_lightning.interop.pickles import read_torch_file
-from hubert_lightning.interop.source import Source
 from hubert_lightning.interop.state_dicts import Hints
 from hubert_lightning.interop.torchaudio_files import TorchaudioModel, is_torchaudio
 from hubert_lightning.models.autoencoder import Bottleneck

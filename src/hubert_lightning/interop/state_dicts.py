@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from hubert_lightning.corpus.sources.text import read_lines
+from hubert_lightning.checkpoint.source import CtcHead, Source, with_blank_first
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.key_names import POSITION, from_transformers
-from hubert_lightning.interop.source import CtcHead, Source, with_blank_first
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.vocabulary import WORD_END, Vocabulary
+from hubert_lightning.system.text import read_lines
 
 log = logging.getLogger(__name__)
 

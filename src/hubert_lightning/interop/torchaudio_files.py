@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from hubert_lightning.checkpoint.source import CtcHead, UnitHead
 from hubert_lightning.interop.key_names import MASK_VECTOR
-from hubert_lightning.interop.source import CtcHead, UnitHead
 from hubert_lightning.interop.state_dicts import Hints, StateDictModel, renamed
 
 TO_TRANSFORMERS = {

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hubert_lightning.transfer import Tensors
+from hubert_lightning.system.transfer import Tensors
 
 
 @dataclass

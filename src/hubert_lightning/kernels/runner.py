@@ -12,7 +12,7 @@ from hubert_lightning.kernels import checks, compiling, switch
 from hubert_lightning.kernels.frames import Frames, Room
 from hubert_lightning.kernels.gradients import with_zero_gradients
 from hubert_lightning.kernels.graphs import ReplayedLayers
-from hubert_lightning.transfer import send
+from hubert_lightning.system.transfer import send
 
 
 class LayerRunner:

@@ -12,9 +12,9 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.kernels import with_spare_rows
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.boltzmann import contrastive_divergence
-from hubert_lightning.models.clip import Intake
-from hubert_lightning.models.filterbank import standardize
-from hubert_lightning.models.gammatone import CHANNELS, gammatone
+from hubert_lightning.models.clip import InputSpec
+from hubert_lightning.models.frontends.filterbank import standardize
+from hubert_lightning.models.frontends.gammatone import CHANNELS, gammatone
 from hubert_lightning.models.splicing import splice
 
 ROWS_AT_ONCE = 2048
@@ -58,8 +58,8 @@ class AutoencoderConfig:
         return [*self.widths[:0:-1], self.outputs.stop - self.outputs.start]
 
     @property
-    def intake(self) -> Intake:
-        return Intake()
+    def input_spec(self) -> InputSpec:
+        return InputSpec()
 
     def training_flops(self, machine: int | None = None) -> int:
         """For one frame: in back-propagation, or in the Boltzmann machine of the given layer."""
@@ -77,7 +77,7 @@ def input_frames(waveforms: Sequence[Tensor]) -> tuple[Tensor, Frames]:
 class Bottleneck(nn.Module):
     """The half of the autoencoder that makes features."""
 
-    intake = Intake()
+    input_spec = InputSpec()
 
     def __init__(self, config: AutoencoderConfig) -> None:
         super().__init__()

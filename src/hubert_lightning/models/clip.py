@@ -13,7 +13,7 @@ from hubert_lightning.frames import FRAME_RATE, MOUTH_SIZE, SAMPLE_RATE, VIDEO_R
 MAX_MISMATCH_FRAMES = 5
 
 
-class Intake(NamedTuple):
+class InputSpec(NamedTuple):
     """What a model or a kind of features reads, and how many frames a second it makes of that."""
 
     frame_rate: int = FRAME_RATE

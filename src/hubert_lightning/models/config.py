@@ -5,7 +5,7 @@ from typing import Literal
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SHORT_RATE, VIDEO_RATE
-from hubert_lightning.models.clip import Intake
+from hubert_lightning.models.clip import InputSpec
 
 Streams = Literal["both", "audio", "lips"]
 
@@ -92,7 +92,7 @@ class EncoderConfig:
             raise UserError(f"encoder.frontend_width must be a multiple of {parts} for the {self.frontend} front end.")
         if self.joined_frames != 2 and self.frontend != "filterbank":
             raise UserError(f"encoder.joined_frames is for the filterbank front end, not {self.frontend}.")
-        if not (self.intake.hears or self.intake.sees):
+        if not (self.input_spec.hears or self.input_spec.sees):
             raise UserError(f"The {self.frontend} front end cannot use {self.streams} alone. Leave streams out.")
 
     @property
@@ -100,8 +100,8 @@ class EncoderConfig:
         return self.frontend in ("video", "audio-visual")
 
     @property
-    def intake(self) -> Intake:
-        return Intake(
+    def input_spec(self) -> InputSpec:
+        return InputSpec(
             frame_rate=VIDEO_RATE if self.has_resnet else SHORT_RATE // self.joined_frames,
             hears=self.frontend != "video" and self.streams != "lips",
             sees=self.has_resnet and self.streams != "audio",

@@ -13,16 +13,16 @@ from hubert_lightning.kernels import Linear, dropout_by_pack, residual_norm
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.kernels.precision import Precision, autocast
 from hubert_lightning.kernels.runner import LayerRunner
-from hubert_lightning.models.audio_visual import AudioVisualFrontend
-from hubert_lightning.models.clip import Clip, Intake
+from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.convolution import ConvolutionLayer
-from hubert_lightning.models.filterbank import FilterbankFrontend
-from hubert_lightning.models.lips import LipFrontend
+from hubert_lightning.models.frontends.audio_visual import AudioVisualFrontend
+from hubert_lightning.models.frontends.filterbank import FilterbankFrontend
+from hubert_lightning.models.frontends.lips import LipFrontend
+from hubert_lightning.models.frontends.waveform import WaveformFrontend
+from hubert_lightning.models.layers.convolution import ConvolutionLayer
+from hubert_lightning.models.layers.position import PositionTerm
+from hubert_lightning.models.layers.transformer import TransformerLayer
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.models.position import PositionTerm
-from hubert_lightning.models.transformer import TransformerLayer
-from hubert_lightning.models.waveform import WaveformFrontend
 from hubert_lightning.models.windows import map_frames
 
 FRONTENDS: dict[str, Callable[[EncoderConfig], nn.Module]] = {
@@ -70,8 +70,8 @@ class Encoder(nn.Module):
         return Encoder.from_weights(replace(self.config, layers=layer), weights)
 
     @property
-    def intake(self) -> Intake:
-        return self.config.intake._replace(tables=tuple(self.frontend.tables))  # type: ignore[arg-type]
+    def input_spec(self) -> InputSpec:
+        return self.config.input_spec._replace(tables=tuple(self.frontend.tables))  # type: ignore[arg-type]
 
     def forward(
         self, pack: Pack, wanted: Frames | None = None, hidden_channels: Tensor | None = None
@@ -131,10 +131,10 @@ class Encoder(nn.Module):
                 return self.layer_outputs(pack, layers).to(dtype)
 
         clips = (replace(clip, audio=clip.audio.to(dtype)) for clip in clips)
-        return (x.transpose(0, 1) for x in map_frames(encode, clips, device, self.intake))
+        return (x.transpose(0, 1) for x in map_frames(encode, clips, device, self.input_spec))
 
     def _clips(self, waveforms: Sequence[Tensor] | None, videos: Sequence[Tensor] | None) -> list[Clip]:
-        hears, sees = self.intake.hears, self.intake.sees
+        hears, sees = self.input_spec.hears, self.input_spec.sees
         if not ((hears and waveforms is not None) or (sees and videos is not None)):
             raise UserError(f"This model needs {' or '.join(['waveforms'] * hears + ['videos'] * sees)}.")
         if videos is not None and (not sees or (waveforms is not None and len(waveforms) != len(videos))):

@@ -1,9 +1,9 @@
 """The arithmetic in a training step."""
 
-from hubert_lightning.models.blocks import Blocks
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.convolution import TAPS
-from hubert_lightning.models.lips import STAGES
+from hubert_lightning.models.frontends.blocks import Blocks
+from hubert_lightning.models.frontends.lips import STAGES
+from hubert_lightning.models.layers.convolution import TAPS
 from hubert_lightning.models.pack import SEEN_SIZE, STEM_FRAMES, Pack
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, SHORT_RATE, count_frames
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.clip import Clip, as_clip
-from hubert_lightning.transfer import Tensors, Waveforms
+from hubert_lightning.system.transfer import Tensors, Waveforms
 
 TAIL = 2600  # zeros after the audio: front ends read it in equal pieces, and the last may run this far past its end
 SEEN_SIZE = 88  # the part of a stored mouth that models see
@@ -58,7 +58,7 @@ class Levels(Table):
 
 
 @dataclass
-class Mouths(Tensors):
+class VideoPack(Tensors):
     """The video of those utterances that have it."""
 
     pixels: Tensor
@@ -101,7 +101,7 @@ class Pack(Tensors):
     """(frames,) True where the audio-visual front end is to mask its audio."""
     muted: Tensor
     """(utterances,) True where it is to leave the audio out."""
-    mouths: Mouths | None
+    mouths: VideoPack | None
     parts: list[int]
     """The number of utterances from each of the packs that it joins."""
     tables: dict[type[Table], Any] = field(default_factory=dict)
@@ -141,7 +141,7 @@ class Pack(Tensors):
             masks_inputs=audio_mask is not None,
             hidden_audio=torch.from_numpy(np.zeros_like(mask) if audio_mask is None else audio_mask),
             muted=torch.tensor([clip.muted for clip in clips]),
-            mouths=Mouths.of(videos, computed, owner) if any(video is not None for video in videos) else None,
+            mouths=VideoPack.of(videos, computed, owner) if any(video is not None for video in videos) else None,
             parts=list(parts or [len(clips)]),
         )
         pack.tables = {kind: kind.of(pack) for kind in tables}

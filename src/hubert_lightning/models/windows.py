@@ -12,9 +12,9 @@ from torch import Tensor
 
 from hubert_lightning.frames import count_frames
 from hubert_lightning.kernels import switch
-from hubert_lightning.models.clip import Clip, Intake, as_clip
+from hubert_lightning.models.clip import Clip, InputSpec, as_clip
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.transfer import Parcel, send, staging_buffer
+from hubert_lightning.system.transfer import Parcel, send, staging_buffer
 
 WHOLE_SECONDS = 40  # longer utterances are encoded in windows, each normalised alone
 WINDOW_SECONDS = 20  # near the lengths that models train on; 40 s windows doubled the word errors
@@ -49,21 +49,21 @@ def map_windows(
     function: Callable[[Pack], Tensor],
     utterances: Recordings,
     device: torch.device,
-    intake: Intake,
+    input_spec: InputSpec,
     pack_seconds: float | None = None,
 ) -> Iterator[tuple[Tensor, bool]]:
     """Apply a function that gives a row per frame of a pack. Yields runs of rows, and if each ends an utterance."""
-    for windows, pack in _packs(utterances, device, intake, pack_seconds):
+    for windows, pack in _packs(utterances, device, input_spec, pack_seconds):
         for window, rows in zip(windows, function(pack).split(pack.frames.lengths), strict=True):
             yield rows[window.kept], window.is_last
 
 
 def map_frames(
-    function: Callable[[Pack], Tensor], utterances: Recordings, device: torch.device, intake: Intake
+    function: Callable[[Pack], Tensor], utterances: Recordings, device: torch.device, input_spec: InputSpec
 ) -> Iterator[Tensor]:
     """As `map_windows`, yielding each utterance's rows as a tensor of its own."""
     pieces = []
-    for rows, is_last in map_windows(function, utterances, device, intake):
+    for rows, is_last in map_windows(function, utterances, device, input_spec):
         pieces.append(rows)
         if is_last:
             yield torch.cat(pieces)
@@ -74,7 +74,7 @@ def map_packs(
     function: Callable[[Pack], Tensor],
     utterances: Recordings,
     device: torch.device,
-    intake: Intake,
+    input_spec: InputSpec,
     pack_seconds: float | None = None,
     whole: bool = False,
 ) -> Iterator[Rows]:
@@ -84,7 +84,7 @@ def map_packs(
     """
     held: list[Tensor] = []  # the start of an utterance that goes on in the next pack
     unfinished = 0
-    for windows, pack in _packs(utterances, device, intake, pack_seconds, whole):
+    for windows, pack in _packs(utterances, device, input_spec, pack_seconds, whole):
         values, lengths = function(pack), []
         keep = np.zeros(len(values), dtype=bool)
         for window, own in zip(windows, np.split(keep, np.cumsum(pack.frames.lengths)[:-1]), strict=True):
@@ -103,12 +103,12 @@ def map_packs(
 
 
 def _packs(
-    utterances: Recordings, device: torch.device, intake: Intake, seconds: float | None, whole: bool = False
+    utterances: Recordings, device: torch.device, input_spec: InputSpec, seconds: float | None, whole: bool = False
 ) -> Iterator[tuple[list[_Window], Pack]]:
     """Packs on the device. For a GPU another thread reads and builds them, while this one launches the work."""
-    on_gpu, rate = switch.is_gpu(device), intake.frame_rate
+    on_gpu, rate = switch.is_gpu(device), input_spec.frame_rate
     groups = _groups(utterances, rate, seconds or (GPU_PACK_SECONDS if on_gpu else CPU_PACK_SECONDS), whole)
-    packs = ((group, Pack.of([each.clip for each in group], rate=rate, tables=intake.tables)) for group in groups)
+    packs = ((group, Pack.of([each.clip for each in group], rate=rate, tables=input_spec.tables)) for group in groups)
     if not on_gpu:
         yield from packs
         return

@@ -12,8 +12,8 @@ from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.pipeline.inputs import Input
 from hubert_lightning.pipeline.plan import Plan
-from hubert_lightning.pipeline.stages import Stage
-from hubert_lightning.pipeline.usage import (
+from hubert_lightning.runs.stages import Stage
+from hubert_lightning.runs.usage import (
     CRAMPED,
     HELD_OUT,
     LONG,
@@ -21,8 +21,8 @@ from hubert_lightning.pipeline.usage import (
     UNTRANSCRIBED,
     Lengths,
     Usage,
-    count_files,
     duration,
+    leak_caution,
 )
 
 PAPER_PASSES, TOO_MANY_PASSES = 500, 2000  # base makes 527 over LibriSpeech in its two rounds
@@ -80,8 +80,8 @@ class Briefing:
             return None
         if shape.width < EncoderConfig.width:  # it is a small one already
             return None
-        if shape.intake.sees:
-            return "av-small" if shape.intake.hears else "visual-small"
+        if shape.input_spec.sees:
+            return "av-small" if shape.input_spec.hears else "visual-small"
         return "small-hour" if hours <= SMALL_HOUR_HOURS else "small"
 
     def _measure(self, each: Input) -> Lengths:
@@ -124,13 +124,6 @@ class Briefing:
                 f"The validation audio has an utterance of {longest:.0f} s, and fine-tuning scores each one whole. "
                 f"List shorter segments in a manifest, or add {_longer_packs(stage, longest)}."
             )
-
-
-def leak_caution(stage: Stage) -> str:
-    return (
-        f"{stage.name} trains on {count_files(stage.facts['leaks'])} of validation audio, as the run was "
-        "begun with them, so its scores are too good. To leave them out, start the run in a new --out."
-    )
 
 
 def _longer_packs(stage: Stage, seconds: float) -> str:

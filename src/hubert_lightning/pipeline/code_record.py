@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json, write_json
-from hubert_lightning.pipeline.stages import Run
+from hubert_lightning.runs.stages import Run
+from hubert_lightning.system.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 

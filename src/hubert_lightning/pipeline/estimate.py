@@ -73,7 +73,7 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
 def _typical_flops(config: Shape, data: dict[str, Any]) -> float:
     if isinstance(config, AutoencoderConfig):
         return config.training_flops() * SHORT_RATE * TYPICAL_SECONDS
-    audio, rate, sees = torch.zeros(TYPICAL_SECONDS * SAMPLE_RATE), config.intake.frame_rate, config.intake.sees
+    audio, rate, sees = torch.zeros(TYPICAL_SECONDS * SAMPLE_RATE), config.input_spec.frame_rate, config.input_spec.sees
     frames = count_frames(len(audio), rate)
     mask = span_mask(frames, data["mask_probability"], data["mask_span"], np.random.default_rng(0))
     clip = Clip(audio, torch.zeros(frames, MOUTH_SIZE, MOUTH_SIZE, dtype=torch.uint8) if sees else None)

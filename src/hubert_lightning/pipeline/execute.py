@@ -15,14 +15,14 @@ import safetensors
 
 from hubert_lightning.corpus.writer import Part
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import atomic_write, remove_partials, sole_writer, write_text
 from hubert_lightning.pipeline.code_record import require_recorded_code
 from hubert_lightning.pipeline.redo import begin
-from hubert_lightning.pipeline.stages import Run, Stage
-from hubert_lightning.progress import Progress
-from hubert_lightning.ranks import launch_rank
-from hubert_lightning.settings import merged
-from hubert_lightning.slurm import requeueing_on
+from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.settings.reading import merged
+from hubert_lightning.system.files import atomic_write, remove_partials, sole_writer, write_text
+from hubert_lightning.system.progress import Progress
+from hubert_lightning.system.ranks import launch_rank
+from hubert_lightning.system.slurm import requeueing_on
 from hubert_lightning.training import wandb_run
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _call(
     """Returns the figures to log. Each kind imports only what it needs: an array task of `prepare` loads no torch."""
     match stage.kind:
         case "prepare":
-            from hubert_lightning.corpus.prepare import prepare
+            from hubert_lightning.prepare.prepare import prepare
 
             corpus = prepare(**arguments, part=part)
             return {"hours": corpus.header["seconds"] / 3600, "rejects": corpus.header["rejects"]} if corpus else {}
@@ -119,7 +119,7 @@ def _call(
             )
             return {}
         case "report":
-            from hubert_lightning.pipeline.report import report
+            from hubert_lightning.report.report import report
 
             log.info("The report is %s", report(run.folder))
             return {}

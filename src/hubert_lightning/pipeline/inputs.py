@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from hubert_lightning.corpus.catalog import Catalog
-from hubert_lightning.corpus.contents import changed_since_finished, same_files
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.corpus.overlap import overlap
-from hubert_lightning.corpus.prepare import survey
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import fingerprint
 from hubert_lightning.pipeline.recipe import Preparation
-from hubert_lightning.pipeline.stages import Stage
+from hubert_lightning.prepare.catalog import Catalog
+from hubert_lightning.prepare.contents import changed_since_finished, same_files
+from hubert_lightning.prepare.overlap import overlap
+from hubert_lightning.prepare.prepare import survey
+from hubert_lightning.runs.stages import Stage
+from hubert_lightning.system.files import fingerprint
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from contextlib import suppress
 import torch
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import write_text
 from hubert_lightning.pipeline.code_record import CODE_FILE
 from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, WANDB_FALLBACK_FILE, execute
-from hubert_lightning.pipeline.stages import Run, Stage
-from hubert_lightning.signals import STOP_SIGNALS
-from hubert_lightning.slurm import own_job, requeueing_on
+from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.system.files import write_text
+from hubert_lightning.system.signals import STOP_SIGNALS
+from hubert_lightning.system.slurm import own_job, requeueing_on
 
 log = logging.getLogger(__name__)
 

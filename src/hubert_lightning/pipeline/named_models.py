@@ -3,8 +3,8 @@
 from functools import cache
 from pathlib import Path
 
+from hubert_lightning.checkpoint.format import AUTOENCODER, MODEL_FILE
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.checkpoint import AUTOENCODER, MODEL_FILE
 from hubert_lightning.interop.loading import load_network
 from hubert_lightning.models.autoencoder import AutoencoderConfig
 from hubert_lightning.models.config import EncoderConfig

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from hubert_lightning.checkpoint.format import AUTOENCODER, MODEL_FILE
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.storage import is_url
@@ -14,7 +15,8 @@ from hubert_lightning.data.packed import SPEED_SETTINGS as DATA_SPEED_SETTINGS
 from hubert_lightning.data.packed import listed, packs_per_update
 from hubert_lightning.data.units import require_masking
 from hubert_lightning.errors import UserError, require_seed
-from hubert_lightning.interop.checkpoint import AUTOENCODER, MODEL_FILE
+from hubert_lightning.evaluation.alignments import read_alignments
+from hubert_lightning.evaluation.pieces import has_phones
 from hubert_lightning.models.autoencoder import AutoencoderConfig
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.predictor import ObjectiveConfig
@@ -31,15 +33,12 @@ from hubert_lightning.pipeline.recipe import (
     Recipe,
     Units,
 )
-from hubert_lightning.pipeline.stages import Stage
-from hubert_lightning.results.alignments import read_alignments
-from hubert_lightning.results.pieces import has_phones
-from hubert_lightning.settings import find_settings, merged, read_settings
+from hubert_lightning.runs.stages import REPORT_FILE, Stage
+from hubert_lightning.settings.reading import find_settings, merged, read_settings
 from hubert_lightning.tasks.base import SPEED_SETTINGS
 from hubert_lightning.tasks.lightning_cli import parse_fit_settings, task_of
 from hubert_lightning.units.features import BUILT_IN, context_reach, open_features
 
-REPORT_FILE = "report.html"
 PRESET_HOURS = {"10min": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
 LIP_PRESET_HOURS = {"lips-30h": 30, "lips-433h": 433}
 TRAINER_RESULT_SETTINGS = ("max_steps", "gradient_clip_val")
@@ -126,7 +125,11 @@ class Plan:
         others = [self.models.find(name)[1] for name in names if name and name not in (*BUILT_IN, *self.models.own)]
         if recipe.finetune and not recipe.rounds and recipe.finetune.model.get("streams") == "audio":
             return False
-        return "hog" in names or bool(frontends & {"video", "audio-visual"}) or any(each.intake.sees for each in others)
+        return (
+            "hog" in names
+            or bool(frontends & {"video", "audio-visual"})
+            or any(each.input_spec.sees for each in others)
+        )
 
     def _prepare(self, name: str, inputs: list[Input]) -> None:
         self.inputs += inputs
@@ -296,7 +299,7 @@ class Plan:
             "leaks": sum(each.leaks for each in train),
         }
         if isinstance(encoder, EncoderConfig):
-            facts["frame_rate"] = encoder.intake.frame_rate
+            facts["frame_rate"] = encoder.input_spec.frame_rate
         self.training[name] = train, valid
         outputs, traces = [f"{folder}/{MODEL_FILE}"], [f"{folder}/checkpoints/*.ckpt"]
         self.stages.append(Stage(name, "train", [fit], outputs, settings, traces, facts))
@@ -309,7 +312,7 @@ def _part(stage: Stage) -> str:
 def _require_trainable(encoder: EncoderConfig, fit: dict[str, Any], label_sets: int) -> None:
     if label_sets:
         ObjectiveConfig(**fit["model"]["objective"]).head_places(label_sets, encoder)
-        require_masking(fit["data"]["masking"], encoder.intake)
+        require_masking(fit["data"]["masking"], encoder.input_spec)
     else:
         replace(encoder, streams=encoder.narrowed_to(fit["model"]["streams"]))
 
@@ -319,7 +322,7 @@ def _require_suitable(units: Units, model: Shape | None) -> None:
     if isinstance(model, EncoderConfig) == (units.layer is None):
         raise UserError(f"Units of {units.features} need {'a' if units.layer is None else 'no'} `layer`.")
     if isinstance(model, EncoderConfig):
-        context_reach(units.context, model.intake.frame_rate)
+        context_reach(units.context, model.input_spec.frame_rate)
         if isinstance(units.layer, int):
             model.require_layer(units.layer)
     else:  # an autoencoder has the frames of its input

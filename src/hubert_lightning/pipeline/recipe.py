@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from hubert_lightning.checkpoint.format import AUTOENCODER
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.corpus.prepare import MAX_REJECT_SHARE, require_options
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.checkpoint import AUTOENCODER
 from hubert_lightning.kernels.precision import Precision
-from hubert_lightning.settings import build, find_settings, leaves, merged, read_settings
+from hubert_lightning.prepare.prepare import MAX_REJECT_SHARE, require_options
+from hubert_lightning.settings.reading import build, find_settings, leaves, merged, read_settings
 from hubert_lightning.units.cluster import choose_quantizer, quantizer_settings, require_sample
 from hubert_lightning.units.features import BUILT_IN
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from hubert_lightning.changes import require_same_settings
-from hubert_lightning.corpus.prepare import require_same_source
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json, write_json
 from hubert_lightning.pipeline.execute import ERROR_FILE
 from hubert_lightning.pipeline.inputs import Input
-from hubert_lightning.pipeline.stages import Run, Stage
+from hubert_lightning.prepare.prepare import require_same_source
+from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.settings.resume_guard import require_same_settings
+from hubert_lightning.system.files import read_json, write_json
 
 REDO_FILE = "stages/redo.json"
 

@@ -6,8 +6,8 @@ from itertools import count, zip_longest
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import read_json, sole_writer, write_json
-from hubert_lightning.pipeline.stages import Run, Stage
+from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.system.files import read_json, sole_writer, write_json
 
 log = logging.getLogger(__name__)
 

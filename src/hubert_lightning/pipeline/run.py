@@ -9,21 +9,21 @@ import torch
 
 from hubert_lightning.data.dealing import packs_per_rank
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import RUN_FILE, remove_partials, sole_writer
 from hubert_lightning.pipeline.briefing import Briefing
 from hubert_lightning.pipeline.estimate import estimate
-from hubert_lightning.pipeline.jobs import active_jobs, job_names
 from hubert_lightning.pipeline.local import local_devices, run_locally
 from hubert_lightning.pipeline.plan import Plan
 from hubert_lightning.pipeline.recipe import read_recipe
 from hubert_lightning.pipeline.reconcile import note_redo, reconcile, repeats_redo, require_same_sources
 from hubert_lightning.pipeline.redo import note_inputs, set_aside, stages_to_redo
-from hubert_lightning.pipeline.scores import results
-from hubert_lightning.pipeline.site import Resources, Site, read_site, resources_for
-from hubert_lightning.pipeline.stages import Run, Stage
+from hubert_lightning.pipeline.slurm.jobs import active_jobs, job_names
+from hubert_lightning.pipeline.slurm.site import Resources, Site, read_site, resources_for
+from hubert_lightning.pipeline.slurm.submit import submit, write_scripts
 from hubert_lightning.pipeline.status import status
-from hubert_lightning.pipeline.submit import submit, write_scripts
-from hubert_lightning.settings import merged
+from hubert_lightning.runs.scores import results
+from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.settings.reading import merged
+from hubert_lightning.system.files import RUN_FILE, remove_partials, sole_writer
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from hubert_lightning.files import has_writer, read_json
 from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, PROGRESS_FILE
-from hubert_lightning.pipeline.jobs import JOB_FILE, QueueEntry, job_names, queue
-from hubert_lightning.pipeline.stages import Run, Stage
+from hubert_lightning.pipeline.slurm.jobs import JOB_FILE, QueueEntry, job_names, queue
+from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.system.files import has_writer, read_json
 
 
 def status(folder: Path) -> list[dict[str, Any]]:

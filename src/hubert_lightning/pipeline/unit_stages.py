@@ -6,15 +6,15 @@ from typing import Any
 
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.files import read_json, remove_partials, write_json
-from hubert_lightning.results import layers
-from hubert_lightning.results.quality import evaluate
+from hubert_lightning.evaluation import layers
+from hubert_lightning.evaluation.quality import evaluate
+from hubert_lightning.runs.stages import LAYERS_FILE
+from hubert_lightning.system.files import read_json, remove_partials, write_json
 from hubert_lightning.units.cluster import cluster
 from hubert_lightning.units.codebook import read_header
 
 log = logging.getLogger(__name__)
 
-LAYERS_FILE = "layers.json"
 SCORES = ("pnmi", "frame_accuracy", "commonest_phone_accuracy", "phone_purity", "cluster_purity", "scored_share")
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from hubert_lightning.checkpoint.format import AUTOENCODER
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SHORT_RATE
-from hubert_lightning.interop.checkpoint import AUTOENCODER
 from hubert_lightning.kernels.gradients import with_zero_gradients
 from hubert_lightning.models.autoencoder import Autoencoder, AutoencoderConfig
 from hubert_lightning.tasks.base import Task
-from hubert_lightning.tasks.plateau import Plateau
-from hubert_lightning.tasks.totals import Sums
+from hubert_lightning.training.plateau import Plateau
+from hubert_lightning.training.totals import Sums
 
 log = logging.getLogger(__name__)
 

@@ -9,19 +9,19 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, distributed
 
-from hubert_lightning.changes import require_same_settings
+from hubert_lightning.checkpoint.format import FORMAT_VERSION, SECTION
 from hubert_lightning.data.batch import Batch
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import RUN_FILE
 from hubert_lightning.frames import SAMPLE_RATE
-from hubert_lightning.interop.checkpoint import FORMAT_VERSION, SECTION
 from hubert_lightning.kernels import switch
 from hubert_lightning.kernels.frames import Room
 from hubert_lightning.kernels.runner import LayerRunner
-from hubert_lightning.models.clip import Intake
+from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.flops import training_flops
+from hubert_lightning.settings.resume_guard import require_same_settings
+from hubert_lightning.system.files import RUN_FILE
 from hubert_lightning.tasks.idle import require_as_stored, require_built_as_asked
-from hubert_lightning.tasks.totals import Sums, Totals
+from hubert_lightning.training.totals import Sums, Totals
 from hubert_lightning.training.tracking import Tracker
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -71,8 +71,8 @@ class Task(LightningModule, ABC):
         """What a checkpoint must say, beside the encoder's shape, to need no other file."""
 
     @property
-    def intake(self) -> Intake:
-        return self.network.encoder.intake
+    def input_spec(self) -> InputSpec:
+        return self.network.encoder.input_spec
 
     @property
     def data(self) -> Any:
@@ -108,7 +108,7 @@ class Task(LightningModule, ABC):
 
     def serve_data(self) -> None:
         """Tell the DataModule what the network reads, so that no setting has to repeat it."""
-        self.data.serve(self.intake)
+        self.data.serve(self.input_spec)
 
     def trial_loss(self, batch: Any) -> Tensor:
         """The loss in whichever phase of training takes the most memory."""

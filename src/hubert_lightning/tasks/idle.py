@@ -6,7 +6,7 @@ from typing import Any
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.config import TRAINING_SETTINGS, EncoderConfig
-from hubert_lightning.settings import leaves
+from hubert_lightning.settings.reading import leaves
 
 Settings = Mapping[str, Any]
 
@@ -54,10 +54,10 @@ def idle_settings(command: str, settings: Settings, encoder: object) -> dict[str
     if trainer["logger"] is False:
         add("nothing is logged", "trainer", "wandb")
 
-    intake = encoder.intake  # type: ignore[attr-defined]
-    if not (intake.hears and intake.sees):
+    input_spec = encoder.input_spec  # type: ignore[attr-defined]
+    if not (input_spec.hears and input_spec.sees):
         add("the model does not take both audio and lips", "data", "both_probability", "audio_probability")
-    if not intake.hears and command == "fit":  # in a test, the lips are the control for the audio
+    if not input_spec.hears and command == "fit":  # in a test, the lips are the control for the audio
         add("the model does not hear", "data", "noise", "overlap")
     if not isinstance(encoder, EncoderConfig):
         add("the autoencoder is validated after each data.epoch_steps", "trainer", "val_check_interval")

@@ -13,14 +13,14 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
+from hubert_lightning.checkpoint.format import SECTION, find_checkpoint, read_checkpoint
 from hubert_lightning.data.packed import PackedData
 from hubert_lightning.data.shuffled import FrameData
 from hubert_lightning.data.transcripts import TranscriptData
 from hubert_lightning.data.units import UnitData
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import write_text
-from hubert_lightning.interop.checkpoint import SECTION, find_checkpoint, read_checkpoint
-from hubert_lightning.settings import find_settings, one_line_errors, read_settings
+from hubert_lightning.settings.reading import find_settings, one_line_errors, read_settings
+from hubert_lightning.system.files import write_text
 from hubert_lightning.tasks.autoencoding import Autoencoding
 from hubert_lightning.tasks.base import Task
 from hubert_lightning.tasks.idle import idle_settings, refuse_idle

@@ -15,9 +15,9 @@ from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.models.windows import map_frames
 from hubert_lightning.tasks.base import Task
-from hubert_lightning.tasks.optimizers import Optimizer, make_optimizer
-from hubert_lightning.tasks.schedules import rise_and_fall
-from hubert_lightning.tasks.totals import Sums
+from hubert_lightning.training.optimizers import Optimizer, make_optimizer
+from hubert_lightning.training.schedules import rise_and_fall
+from hubert_lightning.training.totals import Sums
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class MaskedPrediction(Task):
                 "This model has no prediction head. For its units, use `hubert cluster` and `hubert units`."
             )
         predicted = map_frames(
-            lambda pack: self.network.likeliest_units(pack).cpu(), batch.clips, self.device, self.intake
+            lambda pack: self.network.likeliest_units(pack).cpu(), batch.clips, self.device, self.input_spec
         )
         return {name: " ".join(map(str, ids.tolist())) for name, ids in zip(batch.ids, predicted, strict=True)}
 

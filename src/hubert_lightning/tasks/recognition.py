@@ -18,9 +18,9 @@ from hubert_lightning.models.recognizer import Recognizer
 from hubert_lightning.models.vocabulary import Vocabulary
 from hubert_lightning.models.windows import map_frames
 from hubert_lightning.tasks.base import Task
-from hubert_lightning.tasks.optimizers import Optimizer, make_optimizer
-from hubert_lightning.tasks.schedules import three_stages
-from hubert_lightning.tasks.totals import Sums
+from hubert_lightning.training.optimizers import Optimizer, make_optimizer
+from hubert_lightning.training.schedules import three_stages
+from hubert_lightning.training.totals import Sums
 
 log = logging.getLogger(__name__)
 
@@ -189,7 +189,7 @@ class Recognition(Task):
             tracker.log_table("valid/transcripts", ["id", "reference", "hypothesis"], examples, self.global_step)
 
     def predict_step(self, batch: Recordings, batch_idx: int) -> dict[str, str]:
-        paths = map_frames(lambda pack: self.network(pack).argmax(1).cpu(), batch.clips, self.device, self.intake)
+        paths = map_frames(lambda pack: self.network(pack).argmax(1).cpu(), batch.clips, self.device, self.input_spec)
         return {
             name: self.network.vocabulary.decode(path.tolist()) for name, path in zip(batch.ids, paths, strict=True)
         }

@@ -12,12 +12,12 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO
 
+from hubert_lightning.checkpoint.format import MODEL_FILE, is_intact, read_checkpoint
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import atomic_write, remove_partials
-from hubert_lightning.interop.checkpoint import MODEL_FILE, is_intact, read_checkpoint
 from hubert_lightning.kernels import switch
-from hubert_lightning.signals import STOP_SIGNALS, received_signals
-from hubert_lightning.slurm import requeue_if_due
+from hubert_lightning.system.files import atomic_write, remove_partials
+from hubert_lightning.system.signals import STOP_SIGNALS, received_signals
+from hubert_lightning.system.slurm import requeue_if_due
 from hubert_lightning.training.ballot import Ballot
 from hubert_lightning.training.tracking import Tracker
 

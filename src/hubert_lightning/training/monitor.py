@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from hubert_lightning.progress import Progress
+from hubert_lightning.system.progress import Progress
 
 # Dense bf16 rates, by a card's whole name. Lightning's table matches parts of names, so that it takes an L40S for an
 # L4, and some of its rates are the sparse ones. A MIG slice has a longer name, and so is measured.

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from hubert_lightning.files import write_json
 from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.system.files import write_json
 from hubert_lightning.training.wandb_run import STEP_KEY, WandbRun, has_login, user_mode
 
 METRICS_FILE = "metrics.jsonl"

@@ -17,15 +17,15 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from hubert_lightning.allocator import keep_freed_memory
-from hubert_lightning.corpus.workers import own_cores
-from hubert_lightning.devices import require_usable_gpus
+from hubert_lightning.checkpoint.format import MODEL_FILE
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import remove_partials, sole_writer
-from hubert_lightning.interop.checkpoint import MODEL_FILE
 from hubert_lightning.kernels import switch
 from hubert_lightning.kernels.precision import has_fast_bf16
-from hubert_lightning.signals import STOP_SIGNALS, received_signals, record_signals
+from hubert_lightning.system.allocator import keep_freed_memory
+from hubert_lightning.system.devices import require_usable_gpus
+from hubert_lightning.system.files import remove_partials, sole_writer
+from hubert_lightning.system.signals import STOP_SIGNALS, received_signals, record_signals
+from hubert_lightning.system.workers import own_cores
 from hubert_lightning.training.checkpoints import (
     AtomicCheckpointIO,
     CheckpointConfig,

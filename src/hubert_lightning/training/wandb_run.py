@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, ClassVar
 
-from hubert_lightning.files import write_text
+from hubert_lightning.system.files import write_text
 
 log = logging.getLogger(__name__)
 

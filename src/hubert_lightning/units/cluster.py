@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from hubert_lightning.changes import require_same_settings
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import MAX_UNITS, unit_usage
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.devices import choose_devices
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.kernels.precision import Precision
+from hubert_lightning.settings.resume_guard import require_same_settings
+from hubert_lightning.system.devices import choose_devices
 from hubert_lightning.units.codebook import Codebook, nearest, read_header
 from hubert_lightning.units.features import open_features
 from hubert_lightning.units.kmeans import KMeans, begin_gpu_trial
@@ -82,7 +82,7 @@ def cluster(
         require_same_settings(codebook, header["settings"], settings)
         return header["fit"]
 
-    rate = source.intake.frame_rate
+    rate = source.input_spec.frame_rate
     draws = draw(corpora, sampling, None if sample == "all" else max(1, round(sample * 3600 * rate)), seed, rate)
     if (available := sum(int(each.fitted.sum()) for each in draws)) < clusters:
         raise UserError(f"{available} frames are too few for {clusters} clusters. Give more audio, or fewer clusters.")

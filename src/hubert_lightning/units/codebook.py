@@ -13,10 +13,10 @@ from torch import Tensor
 
 from hubert_lightning import kernels
 from hubert_lightning.errors import UserError
-from hubert_lightning.files import atomic_write, fingerprint, require_format
 from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.models.windows import Recordings
-from hubert_lightning.transfer import fetch
+from hubert_lightning.system.files import atomic_write, fingerprint, require_format
+from hubert_lightning.system.transfer import fetch
 from hubert_lightning.units.features import Features, restore_features
 
 FORMAT_VERSION = 1

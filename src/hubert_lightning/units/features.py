@@ -17,11 +17,11 @@ from hubert_lightning.kernels import switch
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.kernels.precision import Precision, autocast, for_inference
 from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck, input_frames
-from hubert_lightning.models.clip import Intake
+from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.models.filterbank import standardize
-from hubert_lightning.models.gammatone import CHANNELS, gammatone
+from hubert_lightning.models.frontends.filterbank import standardize
+from hubert_lightning.models.frontends.gammatone import CHANNELS, gammatone
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.splicing import splice
 from hubert_lightning.models.windows import Recordings, Rows, map_packs
@@ -46,7 +46,7 @@ class Features(ABC):
     """Whether there is a raw frame every 10 ms. The even ones cover the same samples as a model's frames."""
 
     def __post_init__(self) -> None:
-        self._reach = context_reach(self.context, SHORT_RATE if self.has_short_frames else self.intake.frame_rate)
+        self._reach = context_reach(self.context, SHORT_RATE if self.has_short_frames else self.input_spec.frame_rate)
 
     @property
     @abstractmethod
@@ -60,9 +60,9 @@ class Features(ABC):
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor: ...
 
     def _by_whole_utterances(self, compute: Callable[[Pack], Tensor], device: torch.device) -> Extractor:
-        intake = self.intake._replace(frame_rate=SHORT_RATE) if self.has_short_frames else self.intake
+        input_spec = self.input_spec._replace(frame_rate=SHORT_RATE) if self.has_short_frames else self.input_spec
         seconds = None if switch.is_gpu(device) else CPU_PACK_SECONDS
-        return lambda clips: map_packs(compute, clips, device, intake, seconds, whole=True)
+        return lambda clips: map_packs(compute, clips, device, input_spec, seconds, whole=True)
 
     @property
     def width(self) -> int:
@@ -78,8 +78,8 @@ class Features(ABC):
         return {}
 
     @property
-    def intake(self) -> Intake:
-        return Intake()
+    def input_spec(self) -> InputSpec:
+        return InputSpec()
 
     def extractor(self, device: torch.device, precision: Precision) -> Extractor:
         """A function from clips to their (frames, width) float32 features on the device, a pack at a time."""
@@ -168,8 +168,8 @@ class Hog(Features):
         return {"kind": "hog"}
 
     @property
-    def intake(self) -> Intake:
-        return Intake(VIDEO_RATE, hears=False, sees=True)
+    def input_spec(self) -> InputSpec:
+        return InputSpec(VIDEO_RATE, hears=False, sees=True)
 
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor:
         def compute(pack: Pack) -> Tensor:
@@ -181,7 +181,7 @@ class Hog(Features):
 
 
 @dataclass
-class Layer(Features):
+class LayerOutputs(Features):
     encoder: Encoder
     """Cut off after the layer."""
 
@@ -198,8 +198,8 @@ class Layer(Features):
         return self.encoder.state_dict()
 
     @property
-    def intake(self) -> Intake:
-        return self.encoder.intake
+    def input_spec(self) -> InputSpec:
+        return self.encoder.input_spec
 
     def _raw_extractor(self, device: torch.device, precision: Precision) -> Extractor:
         encoder = for_inference(deepcopy(self.encoder), device, precision)
@@ -208,7 +208,7 @@ class Layer(Features):
             with torch.no_grad(), autocast(device, precision):
                 return encoder.layer_outputs(pack, [encoder.config.layers])[:, 0].float()
 
-        return lambda clips: map_packs(encode, clips, device, self.intake)
+        return lambda clips: map_packs(encode, clips, device, self.input_spec)
 
 
 @dataclass
@@ -267,7 +267,7 @@ def _open(features: str, layer: int | None) -> Features:
     if isinstance(network, Encoder):
         if layer is None:
             raise UserError(f"Choose the model's layer to cluster with --layer, from 1 to {network.config.layers}.")
-        return Layer(network.up_to(layer))
+        return LayerOutputs(network.up_to(layer))
     if layer is not None:
         name = "An autoencoder's" if network else features
         raise UserError(f"{name} features have no layers. Leave the layer out, or give a HuBERT model as the features.")
@@ -282,5 +282,5 @@ def restore_features(settings: dict[str, Any], weights: dict[str, Tensor]) -> Fe
     elif settings["kind"] == "bottleneck":
         features = BottleneckValues(Bottleneck.from_weights(AutoencoderConfig(**settings["encoder"]), weights))
     else:
-        features = Layer(Encoder.from_weights(EncoderConfig(**settings["encoder"]), weights))
+        features = LayerOutputs(Encoder.from_weights(EncoderConfig(**settings["encoder"]), weights))
     return replace(features, standardized=settings["standardize"], context=settings.get("context", 0))

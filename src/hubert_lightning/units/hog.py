@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hubert_lightning.kernels import switch
 from hubert_lightning.models.pack import SEEN_SIZE, centre_crop
-from hubert_lightning.transfer import send
+from hubert_lightning.system.transfer import send
 
 ORIENTATIONS, CELL, BLOCK = 9, 8, 2
 CELLS = SEEN_SIZE // CELL

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.transfer import send
+from hubert_lightning.system.transfer import send
 from hubert_lightning.units.codebook import ROWS_AT_ONCE, nearest
 
 LAST_RADIUS, MAX_SIDE = 0.4, 1024

@@ -13,10 +13,10 @@ import torch
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet, UnitSequence, unit_usage
 from hubert_lightning.corpus.writer import Part, Sample, ShardWriter
-from hubert_lightning.devices import choose_devices
 from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.models.clip import Clip
-from hubert_lightning.progress import Progress
+from hubert_lightning.system.devices import choose_devices
+from hubert_lightning.system.progress import Progress
 from hubert_lightning.units.codebook import Codebook
 from hubert_lightning.units.reading import default_threads, read_ahead
 
@@ -42,7 +42,7 @@ def label(
         part: Write only this share of the shards, and leave the labels unfinished.
     """
     devices, audio, units = choose_devices(device), Corpus(corpus), Codebook.load(Path(codebook))
-    if units.features.intake.sees:
+    if units.features.input_spec.sees:
         audio.require_video()
     settings = {"corpus": audio.fingerprint, "codebook": units.header["fingerprint"], "precision": precision}
     writer = ShardWriter(Path(labels), LabelSet.kind, settings)
@@ -53,7 +53,7 @@ def label(
         return None
     if not writer.sealed:
         counts = sum(map(np.array, writer.notes(len(audio.shards))), np.zeros(len(units.centroids), dtype=int))
-        rate = units.features.intake.frame_rate
+        rate = units.features.input_spec.frame_rate
         summary = {"utterances": len(audio), "frame_rate": rate, **unit_usage(counts), "counts": counts.tolist()}
         writer.seal(len(audio.shards), summary)
     return LabelSet(labels)
@@ -90,7 +90,7 @@ class _Job:
                 yield self.corpus.utterances_of(shard)
 
         def clips() -> Iterator[Clip | None]:
-            for utterance in read_ahead(self.corpus, runs(), self.codebook.features.intake.sees, self.threads):
+            for utterance in read_ahead(self.corpus, runs(), self.codebook.features.input_spec.sees, self.threads):
                 if utterance is None:
                     yield None  # the shard's last pack ends here
                 else:

@@ -6,10 +6,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from hubert_lightning.models.filterbank import log_mel
+from hubert_lightning.models.frontends.filterbank import log_mel
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.splicing import splice
-from hubert_lightning.transfer import send
+from hubert_lightning.system.transfer import send
 
 MEL_BINS, COEFFICIENTS, LIFTER = 23, 13, 22
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from hubert_lightning.corpus.corpus import Corpus, Utterance
-from hubert_lightning.corpus.workers import usable_cores
 from hubert_lightning.kernels import switch
+from hubert_lightning.system.workers import usable_cores
 
 UTTERANCES_PER_JOB = 16
 MAX_THREADS = 12

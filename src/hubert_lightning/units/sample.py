@@ -16,8 +16,8 @@ from hubert_lightning.kernels import memory, switch
 from hubert_lightning.kernels.frames import places_in_runs
 from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.models.clip import Clip
-from hubert_lightning.progress import Progress
-from hubert_lightning.transfer import send
+from hubert_lightning.system.progress import Progress
+from hubert_lightning.system.transfer import send
 from hubert_lightning.units.codebook import require_finite
 from hubert_lightning.units.features import Features
 from hubert_lightning.units.reading import read_ahead
@@ -72,7 +72,7 @@ def gather(
     fitted, held_out, filled = _room_for(total, width, device), [], 0
     with Progress("features", sum(len(each.numbers) for each in draws), "utterances") as progress:
         for each in draws:
-            utterances = read_ahead(each.corpus, [each.numbers], features.intake.sees, threads)
+            utterances = read_ahead(each.corpus, [each.numbers], features.input_spec.sees, threads)
             done = 0
             for frames, lengths in extract(Clip.of(one.audio, one.video) for one in utterances if one):
                 owner, place = places_in_runs(np.array(lengths))

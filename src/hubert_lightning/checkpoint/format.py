@@ -1,0 +1,102 @@
+"""Our checkpoints: Lightning's format, with plain types only and a section that describes the model."""
+
+import pickle
+import zipfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hubert_lightning.checkpoint.source import CtcHead, Source
+from hubert_lightning.errors import UserError
+from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck
+from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.vocabulary import Vocabulary
+from hubert_lightning.system.files import RUN_FILE, read_json, require_format
+
+SECTION = "hubert"
+FORMAT_VERSION = 1
+MODEL_FILE = "model.ckpt"
+ENCODER_PREFIX = "network.encoder."
+AUTOENCODER = "autoencoder"  # the task
+
+
+def find_checkpoint(path: Path) -> Path | None:
+    """The file itself, a training folder's final model, or the model of a run's last training stage."""
+    if path.is_file():
+        return path
+    if (path / RUN_FILE).is_file():
+        path = path / read_json(path / RUN_FILE)["model"]
+        if not path.is_file():
+            raise UserError(f"{path} has not been written yet. Finish the run, or name one of its checkpoints.")
+        return path
+    return path / MODEL_FILE if (path / MODEL_FILE).is_file() else None
+
+
+def is_intact(path: Path) -> bool:
+    """Whether every tensor matches the checksum that torch wrote for it, but does not read."""
+    status = path.stat()
+    return _is_intact(path.resolve(), status.st_ino, status.st_ctime_ns)
+
+
+@cache
+def _is_intact(path: Path, *_version: int) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return False
+
+
+def _require_intact(path: Path) -> None:
+    if not is_intact(path):
+        raise UserError(f"{path} is not a checkpoint, or is damaged. Restore it, or use an earlier checkpoint.")
+
+
+def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
+    """Mapped, only the tensors that are used stay in memory."""
+    _require_intact(path)
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds pickled objects that could run code, so it was not loaded.") from None
+    except (RuntimeError, EOFError):
+        raise UserError(f"{path} is not a checkpoint, or is damaged.") from None
+    require_format(path, checkpoint.get(SECTION, {}) if isinstance(checkpoint, dict) else {}, "model", FORMAT_VERSION)
+    return checkpoint
+
+
+class OurModel(Source):
+    def __init__(self, path: Path, checkpoint: dict[str, Any]) -> None:
+        require_format(path, checkpoint[SECTION], "model", FORMAT_VERSION)
+        _require_intact(path)
+        self.place, self.description, self.weights = path, checkpoint[SECTION], checkpoint["state_dict"]
+
+    @property
+    def config(self) -> EncoderConfig:
+        if self.description.get("task") == AUTOENCODER:
+            raise UserError(
+                f"{self.place} is a bottleneck autoencoder, and this needs a HuBERT model. "
+                "For an autoencoder's units, give it to `hubert cluster --features`."
+            )
+        return EncoderConfig(**self.description["encoder"])
+
+    def bottleneck(self) -> Bottleneck | None:
+        if self.description.get("task") != AUTOENCODER:
+            return None
+        return Bottleneck.from_weights(AutoencoderConfig(**self.description["encoder"]), self.encoder_weights())
+
+    def encoder_weights(self) -> dict[str, Tensor]:
+        return {
+            name.removeprefix(ENCODER_PREFIX): tensor.clone()  # a mapped file may be pruned or replaced while in use
+            for name, tensor in self.weights.items()
+            if name.startswith(ENCODER_PREFIX)
+        }
+
+    def ctc_head(self) -> CtcHead | None:
+        if "vocabulary" not in self.description:
+            return None
+        vocabulary = Vocabulary(**self.description["vocabulary"])
+        return CtcHead(vocabulary, self.weights["network.head.weight"], self.weights["network.head.bias"])

@@ -1,0 +1,1 @@
+"""Checks of what cannot be tested without the user's hardware."""

@@ -1,0 +1,1 @@
+"""What a model is worth: the quality of its units and layers."""

@@ -1,0 +1,1 @@
+"""Applying a model to audio: transcripts, units and features."""

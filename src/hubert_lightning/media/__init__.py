@@ -1,0 +1,1 @@
+"""Decoding audio and video, and finding faces."""

@@ -1,0 +1,1 @@
+"""What turns audio or video into frames."""

@@ -1,0 +1,1 @@
+"""The encoder's layers, on packed frames."""

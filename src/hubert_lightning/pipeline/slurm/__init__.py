@@ -1,0 +1,1 @@
+"""Running the stages as SLURM jobs."""

@@ -1,0 +1,215 @@
+"""`hubert report`."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hubert_lightning.checkpoint.format import AUTOENCODER
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.storage import is_url
+from hubert_lightning.evaluation.quality import count_labels
+from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.report import page, plots
+from hubert_lightning.report.curves import training_plots
+from hubert_lightning.report.lattice import lattice_plot
+from hubert_lightning.report.layer_scores import layer_scores
+from hubert_lightning.report.spectrogram import SECONDS, Tier, spectrogram
+from hubert_lightning.report.validation import Validation
+from hubert_lightning.runs.scores import results
+from hubert_lightning.runs.stages import REPORT_FILE, Run, Stage
+from hubert_lightning.runs.usage import Lengths, Usage, leak_caution
+from hubert_lightning.system.files import atomic_write, read_json
+from hubert_lightning.units.kohonen import parse_lattice
+
+MAX_UTTERANCES = 500
+RESULT_COLUMNS = {  # the main figures first, where a phone shows them
+    "units": ("Name", ""),
+    "pnmi": ("PNMI", ".3f"),
+    "frame_accuracy": ("Frame accuracy", ".1%"),
+    "scored_share": ("Audio scored", ".0%"),
+    "wer": ("WER", ".1%"),
+    "cer": ("CER", ".1%"),
+    "features": ("Features", ""),
+    "layer": ("Layer", "d"),
+    "context": ("Context", "d"),
+    "lattice": ("Lattice", ""),
+    "clusters": ("Units", "d"),
+    "used_units": ("In use", "d"),
+    "entropy_bits": ("Entropy, bits", ".2f"),
+    "phone_purity": ("Phone purity", ".3f"),
+    "cluster_purity": ("Cluster purity", ".3f"),
+}
+USAGE_COLUMNS = {
+    "stage": ("Stage", ""),
+    "hours": ("Hours", ",.3f"),
+    "passes": ("Passes", ",.1f"),
+    "hours_left_out": ("Hours left out", ",.3f"),
+    "left_out": ("Left out", ""),
+}
+TRANSCRIPT_COLUMNS = {"id": ("Utterance", ""), "reference": ("Said", ""), "hypothesis": ("Heard", "")}
+
+
+def report(folder: Path) -> Path:
+    """Write a run's results so far as one self-contained page, report.html in its folder.
+
+    Args:
+        folder: The --out folder of `hubert run`, `hubert finetune` or `hubert demo`.
+    """
+    run = Run.open(folder)
+    rows, validation = results(run), Validation(run)
+    aligned, outdated = _aligned_utterances(validation), run.outdated()
+    counts = _phone_counts(validation, aligned)
+    phones = validation.alignments.phones if validation.alignments else []
+    sections = [
+        page.section("Results", _about_results(rows), [page.table(rows, RESULT_COLUMNS)]),
+        page.section(
+            "Training audio",
+            "What each stage trains on. Passes are the audio in all its updates, divided by those hours.",
+            [page.table(list(_usages(run, validation)), USAGE_COLUMNS)],
+        ),
+        page.section(
+            "Kohonen lattices",
+            "A cell is a neuron, coloured by the phone most often spoken when it wins. It is paler the smaller that "
+            "phone's share, and white if it never won. Phones that share neurons have similar hues.",
+            _lattices(rows, counts, phones),
+        ),
+        page.section(
+            "Quality by round and layer",
+            "PNMI is the share of the uncertainty about a frame's phone that its unit removes. Each layer is clustered "
+            "afresh on a sample of the validation audio, so its score differs from that of a round's units.",
+            [page.panels(_quality_plots(run, validation, rows))],
+        ),
+        page.section(
+            "An utterance",
+            "The spectrogram, above any phones and units. A blue box is a stretch of one unit.",
+            _utterance(validation, aligned),
+        ),
+        *(_training(run, stage) for stage in run.stages if stage.kind == "train" and stage.name not in outdated),
+        page.section(
+            "Unit usage",
+            "The share of the validation frames that each unit takes.",
+            [page.panels({name: plots.usage_plot(labels.counts) for name, labels in validation.labels.items()})],
+        ),
+        page.section(
+            "Units and phones",
+            "A column is a unit, shaded by the phones spoken during it. Units that each stand for one phone make a "
+            f"dark staircase. Counted on up to {MAX_UTTERANCES} utterances; the rows are the commonest phones, "
+            f"{plots.MAX_PHONES} at most.",
+            (page.wide_figure(name, plots.phone_map(joint, phones)) for name, joint in counts.items()),
+        ),
+    ]
+    parts = [page.paragraph(f"A hubert-lightning run of the recipe {run.recipe}.")]
+    parts += map(page.notice, [*_cautions(run), *validation.gaps])
+    with atomic_write(run.folder / REPORT_FILE) as file:
+        file.write(page.page(run.folder.name, parts + sections))
+    return Path(folder, REPORT_FILE)
+
+
+def _about_results(rows: list[dict[str, Any]]) -> str:
+    text = "Measured on the validation audio."
+    if baselines := [row["commonest_phone_accuracy"] for row in rows if row.get("frame_accuracy") is not None]:
+        text += (
+            " For frame accuracy, each unit is read as its commonest phone in a small part of the aligned utterances, "
+            f"and the rest are scored. Always guessing the commonest phone scores {baselines[0]:.1%}."
+        )
+    return text
+
+
+def _cautions(run: Run) -> Iterator[str]:
+    if run.recipe == "demo":
+        yield "This demo's speech is synthetic, from eSpeak NG. Its scores say nothing about real speech."
+    if waiting := [stage.name for stage in run.stages if stage.kind != "report" and not run.is_done(stage)]:
+        yield f"This run is unfinished. Stages left: {', '.join(waiting)}."
+    if outdated := [name for name in run.outdated() if name != "report"]:
+        yield f"The results of these stages are not shown, because their inputs have changed: {', '.join(outdated)}."
+    yield from (leak_caution(stage) for stage in run.stages if stage.facts.get("leaks"))
+    if not run.phones and any(run.calls("evaluate")):
+        yield "This run has no phone times. To score its units, repeat `hubert run` with --phones."
+
+
+def _usages(run: Run, validation: Validation) -> Iterator[dict[str, Any]]:
+    for stage in (stage for stage in run.stages if stage.kind == "train"):
+        with validation.optional(f"The audio of {stage.name} is not counted."):
+            places = [each if is_url(each) else run.folder / each for each in stage.calls[0]["data"]["train"]]
+            if all(map(Corpus.exists, places)):
+                yield {"stage": stage.name} | Usage(stage, [Lengths.of_corpus(Corpus(each)) for each in places]).row
+
+
+def _aligned_utterances(validation: Validation) -> np.ndarray:
+    """The numbers of the first utterances with phone times. A corpus and its labels have the same order."""
+    shards = next(iter(validation.labels.values()), validation.corpus)
+    numbers: list[int] = []
+    if shards and validation.alignments:
+        with validation.optional("Phones are not shown."):
+            spans = validation.alignments.spans
+            numbers += islice((n for n, entry in enumerate(shards.metadata()) if entry["id"] in spans), MAX_UTTERANCES)
+    return np.array(numbers, dtype=int)
+
+
+def _quality_plots(run: Run, validation: Validation, rows: list[dict[str, Any]]) -> dict[str, str]:
+    drawn = {}
+    if by_round := {row["units"]: row["pnmi"] for row in rows if "pnmi" in row}:
+        drawn["PNMI of each round's units"] = plots.bar_plot(by_round, "PNMI")
+    models = layer_scores(run, validation)
+    for key in ("pnmi", "phone_purity") if models else ():
+        lines = [
+            plots.Line(name, {row["layer"]: row[key] for row in layers}, colour)
+            for (name, layers), colour in zip(models.items(), cycle(plots.COLOURS))
+        ]
+        drawn[f"{RESULT_COLUMNS[key][0]} of each model's layers"] = plots.line_plot(lines, "layer")
+    return drawn
+
+
+def _utterance(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
+    if not (corpus := validation.corpus):
+        return
+    with validation.optional("The spectrogram is left out."):
+        candidates = aligned if len(aligned) else np.arange(len(corpus))
+        chosen = candidates[[corpus.num_samples[candidates].clip(max=int(SECONDS * SAMPLE_RATE)).argmax()]]
+        (utterance,) = corpus.read(chosen)
+        name, text = utterance.metadata["id"], utterance.metadata.get("text")
+        tiers = [Tier.of_phones(validation.alignments, name)] if validation.alignments and len(aligned) else []
+        tiers += [
+            Tier.of_units(key, next(labels.read(chosen)).units, labels.frame_rate)
+            for key, labels in validation.labels.items()
+        ]
+        yield page.wide_figure(f"{name}: {text}" if text else name, spectrogram(utterance.audio, tiers))
+
+
+def _phone_counts(validation: Validation, aligned: np.ndarray) -> dict[str, np.ndarray]:
+    counts = {}
+    for name, labels in validation.labels.items():
+        with validation.optional(f"The map of {name} is left out."):
+            if validation.alignments:
+                counts[name] = count_labels(labels, aligned, validation.alignments)
+    return counts
+
+
+def _lattices(rows: list[dict[str, Any]], counts: dict[str, np.ndarray], phones: list[str]) -> Iterator[str]:
+    for row in rows:
+        if row.get("lattice") and row["units"] in counts:
+            yield page.wide_figure(
+                row["units"], lattice_plot(counts[row["units"]], phones, *parse_lattice(row["lattice"]))
+            )
+
+
+def _training(run: Run, stage: Stage) -> str:
+    folder = (run.folder / stage.outputs[0]).parent
+    targets = [Path(labels).parts[1] for labels in stage.calls[0]["data"].get("valid_labels", [])]
+    transcripts = folder / "valid-transcripts.json"
+    parts = [
+        page.panels(training_plots(folder, targets)),
+        page.table(read_json(transcripts) if transcripts.exists() else [], TRANSCRIPT_COLUMNS),
+    ]
+    if stage.task == AUTOENCODER:
+        about = (
+            "The loss is the mean squared error. Until back-propagation begins, it is that of the unrolled machines."
+        )
+        return page.section("Autoencoder", about, parts)
+    if not targets:
+        return page.section("Fine-tuning", "Errors and transcripts come from greedy decoding.", parts)
+    baseline = "The dashed line is the accuracy of always guessing the commonest unit."
+    return page.section(f"Pre-training: {folder.name}", baseline, parts)

@@ -1,0 +1,1 @@
+"""A run on disk: its stages, what they were made from, and their results."""

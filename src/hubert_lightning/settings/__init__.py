@@ -1,0 +1,1 @@
+"""Reading settings, and refusing to continue work under other ones."""
