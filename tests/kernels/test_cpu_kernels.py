@@ -14,7 +14,7 @@ from torch.nn import functional
 from hubert_lightning.kernels import Linear, attend, dropout
 from hubert_lightning.kernels.cpu import onednn
 from hubert_lightning.kernels.cpu.masks import Mask
-from hubert_lightning.models.layers.position import PositionTerm
+from hubert_lightning.models.position import PositionTerm
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 needs_avx512 = pytest.mark.skipif(not onednn.FAST_TYPES, reason="this CPU uses plain matrix products")

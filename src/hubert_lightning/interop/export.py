@@ -1,4 +1,4 @@
-"""Writing a model as transformers' HubertModel or HubertForCTC, without transformers."""
+"""Writing a model as transformers' HubertModel, WavLMModel or their ForCTC forms, without transformers."""
 
 import logging
 import tempfile
@@ -9,19 +9,23 @@ import safetensors.torch
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE
-from hubert_lightning.interop.hugging_face import FIXED, SETTINGS, STANDARDIZE_EPS, TOKENIZERS
+from hubert_lightning.interop.hugging_face import FIXED, SETTINGS, STANDARDIZE_EPS, TOKENIZERS, WAVLM_OPTIONS
 from hubert_lightning.interop.key_names import to_transformers
 from hubert_lightning.interop.loading import open_model
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.frontends.waveform import KERNELS
 from hubert_lightning.models.vocabulary import BLANK, WORD_END, Vocabulary
+from hubert_lightning.settings.classes import name_of, options_of
 from hubert_lightning.system.files import atomic_write, write_json
 
 log = logging.getLogger(__name__)
 
+# By our kind of layer: the model_type, and how the classes' names start.
+FAMILIES = {"attention": ("hubert", "Hubert"), "wavlm": ("wavlm", "WavLM")}
+
 
 def export(model: str, folder: Path) -> dict[str, Any]:
-    """Write a model for transformers: HubertForCTC with its processor if it recognises speech, or else HubertModel.
+    """Write a model for transformers: HubertModel or WavLMModel, or ForCTC with its processor if it recognises speech.
 
     Args:
         model: A checkpoint, a run folder, a Hugging Face name or folder, or a fairseq or torchaudio file.
@@ -36,9 +40,14 @@ def export(model: str, folder: Path) -> dict[str, Any]:
     tensors = to_transformers(config, source.encoder().state_dict())
     files = {"config.json": _model_settings(config), "preprocessor_config.json": _audio_settings(config)}
     if head:
-        tensors = {f"hubert.{name}": tensor for name, tensor in tensors.items()}
+        model_type, family = FAMILIES[name_of(config.mixing)]
+        tensors = {f"{model_type}.{name}": tensor for name, tensor in tensors.items()}
         tensors |= {"lm_head.weight": head.weight, "lm_head.bias": head.bias}
-        files["config.json"] |= {"architectures": ["HubertForCTC"], "vocab_size": len(head.bias), "pad_token_id": BLANK}
+        files["config.json"] |= {
+            "architectures": [f"{family}ForCTC"],
+            "vocab_size": len(head.bias),
+            "pad_token_id": BLANK,
+        }
         files |= _tokenizer_files(head.vocabulary)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -54,13 +63,24 @@ def export(model: str, folder: Path) -> dict[str, Any]:
 
 
 def _check_expressible(model: str, config: EncoderConfig, vocabulary: Vocabulary | None) -> None:
-    if config.mixing != "attention":
+    if name_of(config.mixing) not in FAMILIES:
+        layers = "convolutions" if config.mixing == "convolution" else name_of(config.mixing)
         raise UserError(
-            f"{model} has convolutions where transformers' HuBERT has attention. Use it through hubert_lightning.load."
+            f"{model} has {layers} where transformers' HuBERT has attention. Use it through hubert_lightning.load."
+        )
+    if config.position_layers > 1:
+        raise UserError(
+            f"{model} has stacked positional convolutions, and transformers' HuBERT has one. "
+            "Use it through hubert_lightning.load."
+        )
+    if name_of(config.mixing) == "wavlm" and not config.projection_norm:
+        raise UserError(
+            f"{model} has no norm before its projection, and transformers' WavLM always has one. "
+            "Use it through hubert_lightning.load."
         )
     if config.frontend != "waveform":
         raise UserError(
-            f"{model} has the {config.frontend} front end, and transformers' HuBERT has only the waveform "
+            f"{model} has the {name_of(config.frontend)} front end, and transformers' HuBERT has only the waveform "
             "convolutions. Use it through hubert_lightning.load, or train with encoder.frontend=waveform."
         )
     if vocabulary and vocabulary.kind == "characters" and "|" in vocabulary.symbols:
@@ -77,9 +97,11 @@ def _check_expressible(model: str, config: EncoderConfig, vocabulary: Vocabulary
 
 
 def _model_settings(config: EncoderConfig) -> dict[str, Any]:
+    model_type, family = FAMILIES[name_of(config.mixing)]
     return {
-        "model_type": "hubert",
-        "architectures": ["HubertModel"],
+        "model_type": model_type,
+        "architectures": [f"{family}Model"],
+        **{WAVLM_OPTIONS[name]: value for name, value in options_of(config.mixing).items()},
         "conv_dim": [config.frontend_width] * len(KERNELS),
         "final_dropout": 0.0,
         **FIXED,

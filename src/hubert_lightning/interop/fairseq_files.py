@@ -1,4 +1,4 @@
-"""fairseq's HuBERT and wav2vec 2.0 checkpoints, and s3prl's conversions of them."""
+"""fairseq's HuBERT and wav2vec 2.0 checkpoints, s3prl's conversions of them, and WavLM's original files."""
 
 import logging
 import re
@@ -14,6 +14,7 @@ from hubert_lightning.interop.key_names import MASK_VECTOR, POSITION
 from hubert_lightning.interop.pickles import plain
 from hubert_lightning.interop.state_dicts import SPECIAL_SYMBOLS, Hints, StateDictModel, renamed
 from hubert_lightning.models.frontends.waveform import KERNELS, STRIDES
+from hubert_lightning.settings.classes import with_options
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,9 @@ TO_TRANSFORMERS = {
     r"\.self_attn_layer_norm\.": ".layer_norm.",
     r"\.fc1\.": ".feed_forward.intermediate_dense.",
     r"\.fc2\.": ".feed_forward.output_dense.",
+    r"\.relative_attention_bias\.": ".rel_attn_embed.",
+    r"\.grep_linear\.": ".gru_rel_pos_linear.",
+    r"\.grep_a$": ".gru_rel_pos_const",
     r"^mask_emb$": MASK_VECTOR,
 }
 HEADS = ("w2v_encoder.proj.", "final_proj.", "label_embs_concat", "target_glu.", "quantizer.", "project_q.")
@@ -60,6 +64,9 @@ class FairseqModel(StateDictModel):
         if norm is not None and f"{projection}.weight" not in encoder:  # fairseq has none between equal widths
             encoder |= {f"{projection}.weight": torch.eye(len(norm)), f"{projection}.bias": torch.zeros(len(norm))}
         stated = {ours: self.settings[theirs] for ours, theirs in SETTINGS.items() if theirs in self.settings}
+        if (table := encoder.get("encoder.layers.0.attention.rel_attn_embed.weight")) is not None:
+            options = {"buckets": len(table), "max_distance": self.settings.get("max_distance", 800)}
+            stated["mixing"] = with_options("wavlm", options)
         super().__init__(path, encoder, stated, hints)
 
     def ctc_head(self) -> CtcHead | None:

@@ -1,4 +1,4 @@
-"""Reading transformers' HuBERT and wav2vec 2.0 models from a folder or the Hub, without transformers."""
+"""Reading transformers' HuBERT, wav2vec 2.0 and WavLM models from a folder or the Hub, without transformers."""
 
 import logging
 from functools import cached_property
@@ -17,11 +17,12 @@ from hubert_lightning.interop.pickles import read_torch_file
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.frontends.waveform import KERNELS, STRIDES
 from hubert_lightning.models.vocabulary import WORD_END, Vocabulary
+from hubert_lightning.settings.classes import with_options
 from hubert_lightning.system.files import read_json
 
 log = logging.getLogger(__name__)
 
-MODEL_TYPES = ("hubert", "wav2vec2")
+MODEL_TYPES = ("hubert", "wav2vec2", "wavlm")
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # Our setting, and its name in config.json.
 SETTINGS = {
@@ -41,6 +42,7 @@ SETTINGS = {
     "ffn_dropout": "activation_dropout",
     "layer_drop": "layerdrop",
 }
+WAVLM_OPTIONS = {"buckets": "num_buckets", "max_distance": "max_bucket_distance"}
 # What our encoder does not let vary.
 FIXED = {
     "conv_kernel": list(KERNELS),
@@ -63,7 +65,7 @@ class TransformersModel(Source):
         self.settings = self._json("config.json")
         if self.settings.get("model_type") not in MODEL_TYPES:
             kind = f"a {self.settings['model_type']} model" if "model_type" in self.settings else "no model"
-            raise UserError(f"{model} holds {kind}. Give a checkpoint, a run folder, or a HuBERT or wav2vec 2.0 model.")
+            raise UserError(f"{model} holds {kind}. Give a checkpoint, a run, or a HuBERT, wav2vec 2.0 or WavLM model.")
 
     @cached_property
     def config(self) -> EncoderConfig:
@@ -76,6 +78,11 @@ class TransformersModel(Source):
             if name in fixed and value != fixed[name]:
                 raise UserError(f"{self.model} has {name}={value}. Only {fixed[name]} is supported.")
         settings = {ours: self.settings[theirs] for ours, theirs in SETTINGS.items() if theirs in self.settings}
+        if self.settings["model_type"] == "wavlm":
+            options = {ours: self.settings[theirs] for ours, theirs in WAVLM_OPTIONS.items() if theirs in self.settings}
+            settings["mixing"] = with_options("wavlm", options)
+        if self.settings["model_type"] != "hubert":  # only that one reads the setting
+            settings["projection_norm"] = True
         layer_norms = settings.get("conv_norm") == "layer"  # the published recipes pair these with standardised audio
         if not processor:
             log.warning("%s has no preprocessor_config.json. Taking do_normalize=%s.", self.model, layer_norms)

@@ -1,5 +1,6 @@
 """Where each of our encoder's tensors lives in transformers' models."""
 
+import logging
 from collections.abc import Mapping
 
 import torch
@@ -8,10 +9,19 @@ from torch import Tensor
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.frontends.waveform import KERNELS
+from hubert_lightning.settings.classes import name_of
+
+log = logging.getLogger(__name__)
 
 POSITION = "encoder.pos_conv_embed.conv"
 MASK_VECTOR = "masked_spec_embed"
+HEADS = ("final_proj.", "label_embeddings_concat")  # some bare models, such as ContentVec, keep theirs beside
 OLD_WEIGHT_NORM = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
+WAVLM_GATE = {
+    "gate.weight": "gru_rel_pos_linear.weight",
+    "gate.bias": "gru_rel_pos_linear.bias",
+    "gate_scale": "gru_rel_pos_const",
+}
 
 
 def transformers_names(config: EncoderConfig) -> dict[str, list[str]]:
@@ -39,6 +49,11 @@ def transformers_names(config: EncoderConfig) -> dict[str, list[str]]:
         for kind in ("weight", "bias")
         if kind == "weight" or config.conv_bias or not ours.startswith("frontend.convs")
     }
+    if name_of(config.mixing) == "wavlm":
+        names["layers.0.distance_bias.weight"] = ["encoder.layers.0.attention.rel_attn_embed.weight"]
+        for number in range(config.layers):
+            for ours, name in WAVLM_GATE.items():
+                names[f"layers.{number}.{ours}"] = [f"encoder.layers.{number}.attention.{name}"]
     return names | {
         "mask_vector": [MASK_VECTOR],
         "position.bias": [f"{POSITION}.bias"],
@@ -49,7 +64,9 @@ def transformers_names(config: EncoderConfig) -> dict[str, list[str]]:
 
 def from_transformers(config: EncoderConfig, weights: Mapping[str, Tensor], place: object) -> dict[str, Tensor]:
     """Rename the tensors of a bare transformers encoder. Every one must be used."""
-    theirs = dict(weights)
+    theirs = {name: tensor for name, tensor in weights.items() if not name.startswith(HEADS)}
+    if heads := sorted(set(weights) - set(theirs)):
+        log.info("%s: leaving out %s, which follow the encoder.", place, ", ".join(heads))
     for old, new in OLD_WEIGHT_NORM.items():
         if f"{POSITION}.{old}" in theirs:
             theirs[f"{POSITION}.{new}"] = theirs.pop(f"{POSITION}.{old}")
@@ -58,7 +75,7 @@ def from_transformers(config: EncoderConfig, weights: Mapping[str, Tensor], plac
     names = transformers_names(config)
     if odd := sorted(set(theirs) ^ {name for parts in names.values() for name in parts}):
         fault = "has the unknown tensor" if odd[0] in theirs else "lacks the tensor"
-        raise UserError(f"{place} {fault} {odd[0]}, so it is not a HuBERT or wav2vec 2.0 encoder.")
+        raise UserError(f"{place} {fault} {odd[0]}, so it is not a HuBERT, wav2vec 2.0 or WavLM encoder.")
     joined = {ours: torch.cat([theirs[name] for name in parts]) for ours, parts in names.items()}
     return {name: tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for name, tensor in joined.items()}
 

@@ -5,11 +5,12 @@
 
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hubert_lightning.kernels import cpu, cuda, reference, switch
+from hubert_lightning.kernels import cpu, cuda, reference, switch, torch_internals
 from hubert_lightning.kernels.frames import Frames
 
 
@@ -83,6 +84,12 @@ def residual_norm(x: Tensor, norm: nn.Module) -> Tensor:
 def argmin(x: Tensor) -> Tensor:
     """(rows, columns) to the column of each row's least value."""
     return _on(x).argmin(x)
+
+
+def move_towards(tensors: list[Any], ends: list[Any], share: float) -> None:
+    """Each tensor goes this share of the way to its end, in place and in a few launches."""
+    if tensors:
+        torch_internals.lerp_all(tensors, ends, share)
 
 
 def with_spare_rows(x: Tensor) -> Tensor:

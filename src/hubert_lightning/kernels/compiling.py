@@ -3,16 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hubert_lightning.kernels import checks
+from hubert_lightning.kernels import checks, torch_internals
 from hubert_lightning.kernels.frames import Frames
 
 
 def run_layer(layer: nn.Module, x: Tensor, frames: Frames, wanted: Frames | None) -> Tensor:
-    return layer(x, frames, wanted)
+    return layer(x, frames) if wanted is None else layer(x, frames, wanted)
+
+
+def run_with_feed_forward(layer: Any, x: Tensor, frames: Frames) -> tuple[Tensor, Tensor]:
+    return layer.with_feed_forward(x, frames)
 
 
 def run_kept_rows(layer: nn.Module, x: Tensor, frames: Frames, kept: Tensor) -> Tensor:
@@ -23,7 +28,7 @@ def run_kept_rows(layer: nn.Module, x: Tensor, frames: Frames, kept: Tensor) -> 
 @cache
 def compiled(function: Callable[..., Tensor], dynamic: bool) -> Callable[..., Tensor]:
     """One compilation serves every layer, and if dynamic, every number of rows."""
-    torch._dynamo.config.optimize_ddp = False  # a graph per layer overlaps with the all-reduce as it is
+    torch_internals.compile_without_splitting_for_ddp()  # a graph per layer overlaps with the all-reduce anyway
     return torch.compile(function, dynamic=dynamic)
 
 
@@ -38,11 +43,13 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def outcome(run: Callable[[Tensor], Tensor], x: Tensor, parameters: list[Tensor], seed: int) -> list[Tensor]:
+def outcome(run: Callable[[Tensor], Any], x: Tensor, parameters: list[Tensor], seed: int) -> list[Tensor]:
     """The output, the input's gradient, and the parameters' gradients as one vector."""
     x, learning = x.detach().requires_grad_(), [each for each in parameters if each.requires_grad]
     with seeded(seed, x.device):
-        output, x_grad, *others = checks.with_gradients(run(x), [x, *learning])
+        result = run(x)
+        joined = torch.cat(result) if isinstance(result, tuple) else result
+        output, x_grad, *others = checks.with_gradients(joined, [x, *learning])
     return [output, x_grad, torch.cat([x.new_zeros(1), *(each.flatten() for each in others)])]
 
 

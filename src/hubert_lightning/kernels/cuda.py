@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hubert_lightning.kernels import checks, products, reference, utterance_convolution
+from hubert_lightning.kernels import checks, products, reference, torch_internals, utterance_convolution
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.kernels.precision import compute_dtype, no_autocast
 
@@ -47,8 +47,7 @@ def attention_kernel(device: torch.device, dtype: torch.dtype, size: int) -> str
 
 
 def _flash_attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
-    """The public variable-length function wraps this private operator, but offers no dropout."""
-    return torch.ops.aten._flash_attention_forward(
+    return torch_internals.flash_attention(
         q, k, v, queries.bounds, keys.bounds, queries.longest, keys.longest, dropout, False, False
     )[0]
 
@@ -139,9 +138,9 @@ def fuses_norm_and_gelu(device: torch.device, width: int) -> bool:
 
 
 def _fused_norm_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    x = torch.ops.aten._unsafe_view(x, x.shape)  # or it would compile again for each kind of tensor that x is a view of
-    torch._dynamo.mark_static(x, 1)  # a row is then reduced in registers
-    with no_autocast(x.device), torch._dynamo.config.patch(recompile_limit=64):  # labelling compiles for each GPU
+    x = torch_internals.unsafe_view(x, x.shape)  # or it would compile again for each kind of tensor that x is a view of
+    torch_internals.mark_static(x, 1)  # a row is then reduced in registers
+    with no_autocast(x.device), torch_internals.recompile_limit(64):  # labelling compiles for each GPU
         return _compiled_norm_gelu()(x, weight, bias)
 
 

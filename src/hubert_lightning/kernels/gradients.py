@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hubert_lightning.kernels import torch_internals
+
 
 def with_zero_gradients(x: Tensor, unused: Iterable[nn.Parameter]) -> Tensor:
     """`x`, tied to parameters that took no part in it, so that DDP need not search for unused parameters."""
@@ -22,5 +24,5 @@ class _Tied(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         zeros = [torch.empty_like(parameter) for parameter in ctx.parameters]
-        torch._foreach_zero_(zeros)  # one launch for all
+        torch_internals.zero_all(zeros)
         return grad, *zeros

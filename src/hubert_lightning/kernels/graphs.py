@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hubert_lightning.kernels import checks, compiling
+from hubert_lightning.kernels import checks, compiling, torch_internals
 from hubert_lightning.kernels.frames import Frames, Room
 
 ROW_STEP = 16  # so that every layer's share of the `kept` buffer is aligned, as compiled kernels assume
@@ -35,7 +35,7 @@ class Recorder:
         except Exception:
             # A failure leaves torch 2.11's allocator and generator recording, until a capture ends well.
             with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.pool)
+                torch_internals.end_allocating_to(self.pool)
             _capture(lambda: torch.zeros(1, device="cuda"), torch.cuda.graph_pool_handle())
             raise
 
@@ -199,5 +199,5 @@ class _Replay(torch.autograd.Function):
         # Autograd never keeps a tensor that we hold too, so `.grad` cannot alias a buffer. It would copy them one by
         # one, though, where this takes one launch.
         if graphs.parameters[0].grad is None:
-            gradients = torch._foreach_mul(gradients, 1)
+            gradients = torch_internals.multiplied_all(gradients, 1)
         return None, x_grad, *gradients

@@ -21,6 +21,8 @@ class InputSpec(NamedTuple):
     sees: bool = False
     tables: tuple[type, ...] = ()
     """The kinds of `Table` to make for each pack."""
+    computes_masked: bool = False
+    """Whether the front end is to compute the masked frames too, as a teacher needs."""
 
 
 @dataclass(frozen=True)

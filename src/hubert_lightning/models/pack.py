@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, SHORT_RATE, count_frames
+from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, SHORT_RATE, WINDOW, count_frames
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.clip import Clip, as_clip
 from hubert_lightning.system.transfer import Tensors, Waveforms
@@ -26,6 +26,9 @@ def centre_crop(video: Tensor) -> Tensor:
 
 class Table(Tensors, ABC):
     """Bookkeeping that a front end wants of each pack. It names its kinds in `tables`, and the loader makes them."""
+
+    reads_audio: ClassVar[bool] = True
+    """False if it depends on the lengths and the masks alone."""
 
     @classmethod
     @abstractmethod
@@ -85,18 +88,24 @@ class VideoPack(Tensors):
 
 @dataclass
 class Pack(Tensors):
-    """In training it may join several of the schedule's packs, which a device then takes in one pass."""
+    """Utterances end to end, with no padding. `frames`, `masked` and `visible` say which rows are whose.
+
+    In training it may join several of the schedule's packs, which a device then takes in one pass.
+    """
 
     samples: Tensor | Waveforms
     """Read it as `audio`."""
     num_samples: list[int]
     sample_bounds: Tensor
     """(utterances + 1,) where each utterance starts in the audio."""
+    frame_rate: int
     frames: Frames
     masked: Frames
     visible: Frames
     masks_inputs: bool
     """Whether the masks have been applied to the streams, so that the front end computes every frame."""
+    computes_masked: bool
+    """Whether it computes every frame for either reason: that, or a task's wish to see what lies under the masks."""
     hidden_audio: Tensor
     """(frames,) True where the audio-visual front end is to mask its audio."""
     muted: Tensor
@@ -119,6 +128,7 @@ class Pack(Tensors):
         audio_mask: np.ndarray | None = None,
         tables: Iterable[type[Table]] = (),
         parts: Sequence[int] | None = None,
+        computes_masked: bool = False,
     ) -> Self:
         """`mask` is True for each hidden frame, over all the utterances in order.
 
@@ -130,15 +140,18 @@ class Pack(Tensors):
         frames = Frames.of_lengths(count_frames(num_samples, rate))
         owner = frames.owner.numpy()
         mask = np.zeros(len(owner), dtype=bool) if mask is None else mask
-        computed = ~mask if audio_mask is None else np.ones_like(mask)
+        computes_masked = computes_masked or audio_mask is not None
+        computed = np.ones_like(mask) if computes_masked else ~mask
         pack = cls(
             samples=Waveforms([*waveforms, waveforms[0].new_zeros(TAIL)]),
             num_samples=num_samples.tolist(),
             sample_bounds=torch.from_numpy(np.concatenate([[0], num_samples.cumsum()])),
+            frame_rate=rate,
             frames=frames,
             masked=Frames.where(mask, owner),
             visible=Frames.where(~mask, owner),
             masks_inputs=audio_mask is not None,
+            computes_masked=computes_masked,
             hidden_audio=torch.from_numpy(np.zeros_like(mask) if audio_mask is None else audio_mask),
             muted=torch.tensor([clip.muted for clip in clips]),
             mouths=VideoPack.of(videos, computed, owner) if any(video is not None for video in videos) else None,
@@ -156,8 +169,8 @@ class Pack(Tensors):
 
     @property
     def computed(self) -> Frames:
-        """The frames that the front end gives. The rest get the mask vector."""
-        return self.frames if self.masks_inputs else self.visible
+        """The frames that the front end gives."""
+        return self.frames if self.computes_masked else self.visible
 
     @property
     def waveforms(self) -> tuple[Tensor, ...]:
@@ -175,6 +188,10 @@ class Pack(Tensors):
         firsts = self.sample_bounds[owner].add(self.frames.places(), alpha=hop * joined)
         starts = firsts[:, None] + torch.arange(0, hop * joined, hop, device=owner.device)
         return starts, self.sample_bounds[1:][owner, None] - starts
+
+    def windows(self) -> Tensor:
+        """(frames, 400) the 25 ms of audio with which each frame begins."""
+        return self.audio.unfold(0, WINDOW, 1)[self.short_frames(SHORT_RATE // self.frame_rate)[0][:, 0]]
 
     def shares(self, frames: Frames) -> list[tuple[int, torch.Generator | None]]:
         """For each of the packs that it joins: how many of these frames are its own, and its generator."""

@@ -67,9 +67,23 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():
-            below = result.get(name)
-            result[name] = merged(below if isinstance(below, dict) else {}, value) if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                result[name] = merged(_kept_under(value, result.get(name)), value)
+            elif str(name).endswith("+") and isinstance(value, list):  # jsonargparse's way to add to a list
+                result[name] = [*result.get(name, []), *value]
+            else:
+                result[name] = value
     return result
+
+
+def _kept_under(later: dict[str, Any], earlier: Any) -> dict[str, Any]:
+    """Options alone apply to the class that was chosen before. Another class does not inherit its options."""
+    if isinstance(earlier, str) and "init_args" in later:
+        return {"class_path": earlier}
+    if not isinstance(earlier, dict):
+        return {}
+    is_another_class = later.get("class_path", earlier.get("class_path")) != earlier.get("class_path")
+    return {} if is_another_class and "class_path" in earlier else earlier
 
 
 def leaves(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

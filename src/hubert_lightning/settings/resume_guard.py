@@ -22,6 +22,7 @@ LATER_SETTINGS = {
     "lattice": None,
     "radius": None,
     "context": 0,
+    "quantizer": None,
     # The encoder and the objective
     "joined_frames": 2,
     "mixing": "attention",
@@ -30,9 +31,11 @@ LATER_SETTINGS = {
     "resnet_blocks": 2,
     "video_shrink": 1,
     "subtract_still": False,
+    "position_layers": 1,
     "layers": None,
     # Tasks
     "optimizer": "adam",
+    "scheduler": None,
     "weight_decay": 0,
     "frontend_grad_scale": None,
     "streams": None,
@@ -56,6 +59,8 @@ def require_same_settings(place: object, stored: Mapping[str, Any], wanted: Mapp
 
 
 def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
+    if _has_options(old) or _has_options(new):  # a class with none is given by its bare name
+        old, new = ({"init_args": {}} | (each if _has_options(each) else {"class_path": each}) for each in (old, new))
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         old = _upgraded(old, new, section=name.rpartition(".")[2])
         for key in old:
@@ -67,10 +72,16 @@ def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
         yield f"{name[1:]}={str(old)[:60]} (now {str(new)[:60]})"
 
 
+def _has_options(value: Any) -> bool:
+    return isinstance(value, dict) and "class_path" in value
+
+
 def _upgraded(old: Mapping[str, Any], new: Mapping[str, Any], section: str) -> dict[str, Any]:
     """Stored settings with an entry for each of today's."""
     if "freeze_share" in new and "freeze_share" not in old:  # presets gave a count then, and give a share now
         steps = old.get("freeze_steps") if new["freeze_steps"] is not None else None
         old = {**old, "freeze_steps": steps, "freeze_share": new["freeze_share"]}
+    if section == "init_args":  # options are a user's own, whatever their names
+        return dict.fromkeys(new) | dict(old)
     later = {key: LATER_SETTINGS.get(f"{section}.{key}", LATER_SETTINGS.get(key, _UNRECORDED)) for key in new}
     return later | dict(old)

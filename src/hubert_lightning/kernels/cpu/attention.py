@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hubert_lightning.kernels import torch_internals
 from hubert_lightning.kernels.cpu.masks import Mask
 from hubert_lightning.kernels.cpu.onednn import rounded_length, uses_onednn
 from hubert_lightning.kernels.frames import Frames
@@ -90,7 +91,7 @@ class _Attention(torch.autograd.Function):
             if mask:
                 kept, scores_grad = mask.apply(kept, scores_grad)
             _store(v_grad, _product(kept.mT, output_grad, ctx.kept_scale))
-            torch.ops.aten._softmax_backward_data(scores_grad, weights, 2, weights.dtype, grad_input=scores_grad)
+            torch_internals.softmax_gradient(scores_grad, weights, 2, weights.dtype, grad_input=scores_grad)
             _store(q_grad, torch.bmm(scores_grad, k))
             _store(k_grad, torch.bmm(scores_grad.mT, q))
         return *grads, None, None, None

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hubert_lightning.kernels import torch_internals
 from hubert_lightning.kernels.precision import compute_dtype, has_fast_bf16
 
 HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-HAS_BF16 = HAS_AVX512 and has_fast_bf16(torch.device("cpu")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+HAS_BF16 = HAS_AVX512 and has_fast_bf16(torch.device("cpu")) and torch_internals.onednn_has_bf16()
 FAST_TYPES = [torch.float32] * HAS_AVX512 + [torch.bfloat16] * HAS_BF16
 WIDE = 768
 LENGTH_STEP = 32  # oneDNN generates code for each new shape, which can take as long as a small model's step

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hubert_lightning.frames import SAMPLE_RATE, WINDOW
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, WINDOW
 from hubert_lightning.kernels.precision import no_autocast
+from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.frontends.base import Frontend
 from hubert_lightning.models.frontends.filterbank import FFT_SIZE, PREEMPHASIS, SHORT_HOP, power_spectrum
 from hubert_lightning.models.frontends.lips import LipFrontend
 from hubert_lightning.models.pack import Pack
@@ -46,15 +49,23 @@ def stacked_filterbank(pack: Pack) -> Tensor:
     return functional.layer_norm(log_filterbank(pack).flatten(1), (STACKED * BINS,))
 
 
-class AudioVisualFrontend(nn.Module):
-    tables = ()
+class AudioVisualFrontend(Frontend):
+    settings = (*LipFrontend.settings, "streams")
 
     def __init__(self, config: EncoderConfig) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config)
+        if config.frontend_width % 2:
+            raise UserError("encoder.frontend_width must be a multiple of 2 for the audio-visual front end.")
         self.audio_mask_vector = nn.Parameter(torch.rand(STACKED * BINS))
         self.audio_projection = nn.Linear(STACKED * BINS, config.frontend_width // 2)
         self.lips = LipFrontend(config, config.frontend_width // 2)
+
+    @classmethod
+    def input_spec(cls, config: EncoderConfig) -> InputSpec:
+        return InputSpec(VIDEO_RATE, hears=True, sees=True)
+
+    def products(self, pack: Pack) -> float:
+        return self.lips.products(pack)
 
     def forward(self, pack: Pack) -> Tensor:
         """(computed frames, width): the audio's half, then the video's. A stream that is left out is all zeros."""

@@ -35,9 +35,11 @@ class Blocks(Table):
     count: int
     """Without the padding."""
 
+    reads_audio = False
+
     @classmethod
     def of(cls, pack: Pack) -> Self:
-        index, owner = pack.visible.index.numpy(), pack.visible.owner.numpy()
+        index, owner = pack.computed.index.numpy(), pack.computed.owner.numpy()
         offsets = pack.sample_bounds.numpy() - HOP * pack.frames.bounds.numpy().astype(np.int64)
         frame_starts = HOP * index + offsets[owner]
         # The next utterance never follows on, since an utterance's last frame has 400 samples and a hop 320.
@@ -73,6 +75,8 @@ class Stretches(Table):
     windows_left: Tensor
     """(stretches,) the utterance's windows from there on."""
     owner: Tensor
+
+    reads_audio = False
 
     @classmethod
     def of(cls, pack: Pack) -> Self:

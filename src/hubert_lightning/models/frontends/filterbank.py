@@ -3,12 +3,15 @@
 from functools import cache
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hubert_lightning.frames import HOP, SAMPLE_RATE, WINDOW
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import HOP, SAMPLE_RATE, SHORT_RATE, WINDOW
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.kernels.precision import no_autocast
+from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.config import MAX_WARP, EncoderConfig
+from hubert_lightning.models.frontends.base import Frontend
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.system.transfer import send
 
@@ -53,7 +56,11 @@ def log_mel(pack: Pack, starts: Tensor, bins: int, warps: Tensor | None = None) 
     samples = pack.audio.unfold(0, WINDOW, 1)[starts]
     # The window zeroes the first sample, so that is left out. Starting one later changes only the phase.
     emphasised = samples.new_zeros(*starts.shape, FFT_SIZE)
-    filled = torch.sub(samples[..., 1:], samples[..., :-1], alpha=PREEMPHASIS, out=emphasised[..., : WINDOW - 1])
+    filled = emphasised[..., : WINDOW - 1]
+    if samples.requires_grad:  # autograd cannot follow `out`, which spares a copy
+        filled.copy_(samples[..., 1:] - PREEMPHASIS * samples[..., :-1])
+    else:
+        torch.sub(samples[..., 1:], samples[..., :-1], alpha=PREEMPHASIS, out=filled)
     filled.sub_(samples.mean(-1, keepdim=True), alpha=1 - PREEMPHASIS).mul_(window[1:])
     power = power_spectrum(emphasised)
     if warps is None:
@@ -78,18 +85,24 @@ def standardize(x: Tensor, frames: Frames) -> Tensor:
     return centred * (frames.means(centred.square()) + EPSILON).rsqrt()
 
 
-class FilterbankFrontend(nn.Module):
+class FilterbankFrontend(Frontend):
     """A frame joins two or four 10 ms frames, and starts where the waveform front end's would."""
 
-    tables = ()
+    settings = ("joined_frames", "frequency_warp")
 
     def __init__(self, config: EncoderConfig) -> None:
-        super().__init__()
+        super().__init__(config)
+        if config.frontend_width % config.joined_frames:
+            raise UserError(f"encoder.frontend_width must be a multiple of joined_frames ({config.joined_frames}).")
         self.width, self.joined = config.frontend_width, config.joined_frames
         self.warp = config.frequency_warp
 
+    @classmethod
+    def input_spec(cls, config: EncoderConfig) -> InputSpec:
+        return InputSpec(frame_rate=SHORT_RATE // config.joined_frames)
+
     def forward(self, pack: Pack) -> Tensor:
-        """(visible frames, width), standardised over each utterance. 10 ms frames past its end are zeros."""
+        """(computed frames, width), standardised over each utterance. 10 ms frames past its end are zeros."""
         starts, samples_left = pack.short_frames(self.joined)
         real, frames = (samples_left >= WINDOW)[..., None], pack.frames
         counts = frames.totals(real.sum(1))
@@ -102,7 +115,7 @@ class FilterbankFrontend(nn.Module):
             x = log_mel(pack, starts, self.width // self.joined, self._warps(pack))  # (frames, joined, bins)
             centred = x - means(x)
             x = centred * (means(centred.square()) + EPSILON).rsqrt()
-        return x.where(real, 0).flatten(1).index_select(0, pack.visible.index)
+        return x.where(real, 0).flatten(1).index_select(0, pack.computed.index)
 
     def _warps(self, pack: Pack) -> Tensor | None:
         if not (self.training and self.warp):

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hubert_lightning.frames import VIDEO_RATE
 from hubert_lightning.kernels import PReLU
 from hubert_lightning.kernels.gradients import with_zero_gradients
 from hubert_lightning.kernels.precision import compute_dtype
+from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.pack import STEM_FRAMES, Pack, VideoPack
+from hubert_lightning.models.frontends.base import Frontend
+from hubert_lightning.models.pack import SEEN_SIZE, STEM_FRAMES, Pack, VideoPack
 
 GREY_MEAN, GREY_DEVIATION = 0.421, 0.165
 MOVEMENT_DEVIATION = 0.05
@@ -37,12 +40,13 @@ class Block(nn.Module):
         return self.outer(self.second(self.inner(self.first(x))) + self.shortcut(x))
 
 
-class LipFrontend(nn.Module):
-    tables = ()
+class LipFrontend(Frontend):
+    settings = ("frontend_grad_scale", "resnet_width", "resnet_blocks", "video_shrink", "subtract_still")
 
-    def __init__(self, config: EncoderConfig, width: int) -> None:
-        super().__init__()
-        self.config, channels = config, config.resnet_width
+    def __init__(self, config: EncoderConfig, _width: int | None = None) -> None:
+        """`_width` is its share of the frame, where it is part of another front end."""
+        super().__init__(config)
+        channels, width = config.resnet_width, _width or config.frontend_width
         self.stem = nn.Conv3d(1, channels, (STEM_FRAMES, 7, 7), bias=False)
         self.stem_norm, self.stem_activation = nn.BatchNorm2d(channels), PReLU(channels)
         widths = [channels << stage for stage in range(STAGES) for _ in range(config.resnet_blocks)]
@@ -52,6 +56,20 @@ class LipFrontend(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.config.frontend_grad_scale > 0)  # frozen, the statistics stay too
+
+    @classmethod
+    def input_spec(cls, config: EncoderConfig) -> InputSpec:
+        return InputSpec(VIDEO_RATE, hears=False, sees=True)
+
+    def products(self, pack: Pack) -> float:
+        """Each stage halves the side, and after the first it begins with half its channels."""
+        config = self.config
+        side = -(-SEEN_SIZE // config.video_shrink // 2)
+        per_frame = float(side**2 * config.resnet_width * STEM_FRAMES * 7 * 7)
+        for stage in range(STAGES):
+            side, convolutions = -(-side // 2), 2 * config.resnet_blocks - (4 / 9 if stage else 0)
+            per_frame += (side * (config.resnet_width << stage)) ** 2 * 9 * convolutions
+        return per_frame * len(pack.mouths.rows) if pack.mouths else 0.0
 
     def forward(self, pack: Pack) -> Tensor:
         """(computed frames, width), with zeros for the utterances that have no video."""

@@ -7,6 +7,7 @@ from torch.nn import functional
 from hubert_lightning import kernels
 from hubert_lightning.kernels.precision import compute_dtype
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.frontends.base import Frontend
 from hubert_lightning.models.frontends.blocks import (
     BLOCK,
     FIRST_KERNEL,
@@ -23,10 +24,11 @@ BLOCK_LAYERS = 5  # these run on blocks; the rest never look outside their own f
 PADDED_TAPS = 16  # a window, a constant and zeros: matrix units want a multiple of 8
 
 
-class WaveformFrontend(nn.Module):
+class WaveformFrontend(Frontend):
+    settings = ("frontend_grad_scale", "conv_norm", "conv_bias", "standardize_audio", "standardize_eps")
+
     def __init__(self, config: EncoderConfig) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config)
         width = config.frontend_width
         self.convs = nn.ModuleList(
             nn.Conv1d(width if layer else 1, width, kernel, stride, bias=config.conv_bias)
@@ -43,8 +45,12 @@ class WaveformFrontend(nn.Module):
         if config.standardize_audio:
             self.tables.append(Levels)
 
+    def products(self, pack: Pack) -> float:
+        taps = 3 * (8 + 4 + 2 + 1) * pack.table(Blocks).count + 2 * (2 + 1) * len(pack.computed.index)
+        return taps * self.config.frontend_width**2
+
     def forward(self, pack: Pack) -> Tensor:
-        """(visible frames, width)."""
+        """(computed frames, width)."""
         x = self._first_layer(pack)
         for layer, conv in enumerate(self.convs):
             if layer == BLOCK_LAYERS:  # this drops the last output of each visible run, which mixes in the next run

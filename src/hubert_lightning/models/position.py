@@ -1,4 +1,4 @@
-"""The convolutional position term."""
+"""The convolutional position terms."""
 
 import math
 
@@ -8,9 +8,12 @@ from torch.nn import functional
 
 from hubert_lightning import kernels
 from hubert_lightning.kernels.frames import Frames
+from hubert_lightning.models.layers.base import UtteranceConvolution
 
 
 class PositionTerm(nn.Module):
+    """HuBERT's: one long, weight-normalised convolution."""
+
     def __init__(self, width: int, kernel: int, groups: int) -> None:
         super().__init__()
         direction = torch.empty(width, width // groups, kernel).normal_(std=math.sqrt(4 / (kernel * width)))
@@ -23,3 +26,17 @@ class PositionTerm(nn.Module):
         tap_scale = self.gain.flatten() * self.direction.square().sum((0, 1)).rsqrt()  # weight normalisation
         y = kernels.convolve_utterances(x, frames, self.direction, tap_scale, self.training)
         return functional.gelu(y + self.bias.to(y.dtype))
+
+
+class StackedPositionTerm(nn.Module):
+    """data2vec's and DinoSR's: several short convolutions, each followed by a LayerNorm with no weights and GELU."""
+
+    def __init__(self, width: int, kernel: int, groups: int, layers: int) -> None:
+        super().__init__()
+        self.convolutions = nn.ModuleList(UtteranceConvolution(width, kernel, groups) for _ in range(layers))
+
+    def forward(self, x: Tensor, frames: Frames) -> Tensor:
+        for convolution in self.convolutions:
+            y = convolution(x, frames)
+            x = functional.gelu(functional.layer_norm(y, y.shape[1:])).to(y.dtype)
+        return x

@@ -1,0 +1,35 @@
+"""Every private name of torch's that the kernels and the optimisers use. Look here first when torch changes."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# One launch for a whole list of tensors.
+zero_all, multiplied_all = torch._foreach_zero_, torch._foreach_mul
+divide_all, lerp_all = torch._foreach_div_, torch._foreach_lerp_
+
+flash_attention = torch.ops.aten._flash_attention_forward  # the public wrapper offers no dropout
+softmax_gradient = torch.ops.aten._softmax_backward_data
+unsafe_view = torch.ops.aten._unsafe_view  # a view that autograd and the compiler take for a tensor of its own
+
+
+def onednn_has_bf16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def end_allocating_to(pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+
+
+def compile_without_splitting_for_ddp() -> None:
+    torch._dynamo.config.optimize_ddp = False
+
+
+def mark_static(x: Tensor, dimension: int) -> None:
+    torch._dynamo.mark_static(x, dimension)
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(recompile_limit=limit)
