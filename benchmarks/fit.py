@@ -31,7 +31,7 @@ def bare_rates(corpus: str, labels: str, seconds: float, steps: int) -> list[flo
     )
     model = Predictor(Encoder(EncoderConfig(layer_drop=0)), ObjectiveConfig(), [data.targets[0]["units"]]).to(device)
     data.serve(model.encoder.input_spec)
-    model.encoder.runner = LayerRunner(compile=device.type == "cuda", room=data.usual_room(1))
+    model.encoder.runner = LayerRunner(compile=device.type == "cuda", room=data.sizes.usual_room(1))
     optimizer, rates = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
     for batch in [batch.to(device) for batch in map(data.training_packs(), range(steps))]:
         start = time.perf_counter()

@@ -80,7 +80,7 @@ def train_minisom(frames: np.ndarray, side: int, count: int, start: str, sigma: 
 
 def train_ours(frames: np.ndarray, side: int, count: int, radius: float) -> np.ndarray:
     passes = -(-count // len(frames))
-    return Kohonen(side, side, passes, radius).fit(torch.from_numpy(frames[: count // passes]), CPU)[0].numpy()
+    return Kohonen(side, side, passes, radius).fit(torch.from_numpy(frames[: count // passes]), CPU).numpy()
 
 
 def lattice(corpus: str, autoencoder: str, side: int = 10, counts: tuple[int, ...] = (10_000, 50_000)) -> None:
@@ -99,7 +99,7 @@ def lattice(corpus: str, autoencoder: str, side: int = 10, counts: tuple[int, ..
         distances = (held_out - neurons[nearest(held_out, neurons)]).norm(dim=1)
         return Errors(float(distances.mean()), Kohonen(side, side).topographic_error(held_out, neurons))
 
-    default = errors(lambda: Kohonen(side, side).fit(torch.from_numpy(frames), CPU)[0].numpy())
+    default = errors(lambda: Kohonen(side, side).fit(torch.from_numpy(frames), CPU).numpy())
     print(f"{frames.shape} frames. Our default: {default}")
     for count in counts:
         grid = itertools.product(("frames", "pca"), (0.1, 0.8, 1.2, 1.5, 2.0), (0.1, 0.3, 0.9))

@@ -79,13 +79,13 @@ def test_k_means_finds_what_faiss_finds_by_itself(seed):
     options = {"init_method": faiss.ClusteringInitMethod_AFK_MC2, "max_points_per_centroid": 3000}
     theirs = faiss.Kmeans(24, 12, niter=25, seed=seed, **options)
     theirs.train(points.numpy())
-    np.testing.assert_allclose(KMeans(12, seed=seed).fit(points, CPU)[0], theirs.centroids, atol=1e-4)
+    np.testing.assert_allclose(KMeans(12, seed=seed).fit(points, CPU), theirs.centroids, atol=1e-4)
 
 
 def test_k_means_refills_empty_clusters_and_starts_from_a_share_of_many_points(monkeypatch):
     points = torch.cat([torch.zeros(3000, 8), checks.noise((60, 8), torch.empty(0))])
     monkeypatch.setattr(kmeans, "MAX_STARTING_VALUES", 800)  # nearly all that it starts from are the same point
-    centroids, _ = KMeans(20).fit(points, CPU)
+    centroids = KMeans(20).fit(points, CPU)
     assert len(nearest(points, centroids).unique()) == 20
 
 

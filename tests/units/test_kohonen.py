@@ -18,7 +18,7 @@ def plane(shape, seed=0):
 
 
 def fit(net, frames):
-    return net.fit(torch.from_numpy(frames), torch.device("cpu"))[0].numpy()
+    return net.fit(torch.from_numpy(frames), torch.device("cpu")).numpy()
 
 
 def as_minisom(net, weights):

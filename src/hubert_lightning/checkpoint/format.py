@@ -13,14 +13,14 @@ from hubert_lightning.checkpoint.source import CtcHead, Source
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.vocabulary import Vocabulary
 from hubert_lightning.system.files import RUN_FILE, read_json, require_format
 
 SECTION = "hubert"
 FORMAT_VERSION = 1
 MODEL_FILE = "model.ckpt"
-ENCODER_PREFIX = "network.encoder."
-AUTOENCODER = "autoencoder"  # the task
+ENCODER_PREFIX, TEACHER_PREFIX = "network.encoder.", "network.teacher."
 
 
 def find_checkpoint(path: Path) -> Path | None:
@@ -33,6 +33,12 @@ def find_checkpoint(path: Path) -> Path | None:
             raise UserError(f"{path} has not been written yet. Finish the run, or name one of its checkpoints.")
         return path
     return path / MODEL_FILE if (path / MODEL_FILE).is_file() else None
+
+
+def require_checkpoint(path: Path) -> Path:
+    if not (found := find_checkpoint(path)):
+        raise UserError(f"{path} is not a checkpoint, or a folder with a finished model.")
+    return found
 
 
 def is_intact(path: Path) -> bool:
@@ -76,23 +82,37 @@ class OurModel(Source):
 
     @property
     def config(self) -> EncoderConfig:
-        if self.description.get("task") == AUTOENCODER:
+        if self._is_autoencoder:
             raise UserError(
                 f"{self.place} is a bottleneck autoencoder, and this needs a HuBERT model. "
                 "For an autoencoder's units, give it to `hubert cluster --features`."
             )
         return EncoderConfig(**self.description["encoder"])
 
+    @property
+    def _is_autoencoder(self) -> bool:
+        return "bottleneck" in self.description["encoder"]
+
     def bottleneck(self) -> Bottleneck | None:
-        if self.description.get("task") != AUTOENCODER:
+        if not self._is_autoencoder:
             return None
         return Bottleneck.from_weights(AutoencoderConfig(**self.description["encoder"]), self.encoder_weights())
 
     def encoder_weights(self) -> dict[str, Tensor]:
+        return self._weights_under(ENCODER_PREFIX)
+
+    @property
+    def codebooks(self) -> dict[int, Tensor]:
+        return self.description.get("codebooks", {})
+
+    def teacher(self) -> Encoder:
+        return Encoder.from_weights(self.config, self.encoder_weights() | self._weights_under(TEACHER_PREFIX))
+
+    def _weights_under(self, prefix: str) -> dict[str, Tensor]:
         return {
-            name.removeprefix(ENCODER_PREFIX): tensor.clone()  # a mapped file may be pruned or replaced while in use
+            name.removeprefix(prefix): tensor.clone()  # a mapped file may be pruned or replaced while in use
             for name, tensor in self.weights.items()
-            if name.startswith(ENCODER_PREFIX)
+            if name.startswith(prefix)
         }
 
     def ctc_head(self) -> CtcHead | None:

@@ -29,6 +29,8 @@ class UnitHead(NamedTuple):
 
 
 class Source(ABC):
+    """A file or folder that holds a model, ours or another tool's."""
+
     place: object
     """Names the model in messages."""
 
@@ -45,6 +47,14 @@ class Source(ABC):
 
     def unit_heads(self) -> list[UnitHead]:
         return []
+
+    @property
+    def codebooks(self) -> dict[int, Tensor]:
+        """By layer, any (codewords, width) that it has learned for its teacher's standardised feed-forward outputs."""
+        return {}
+
+    def teacher(self) -> Encoder:
+        return self.encoder()
 
     def encoder(self) -> Encoder:
         config, weights = self.config, self.encoder_weights()

@@ -82,7 +82,7 @@ def sweep(
         if standardize:
             frames = standardized(frames, Frames.of_lengths(sizes).to(where))
         require_finite(frames)
-        centroids, _ = KMeans(clusters, seed=seed).fit(frames, where)
+        centroids = KMeans(clusters, seed=seed).fit(frames, where)
         units = nearest(frames, centroids.to(where)).cpu().split(sizes)
         sequences = (UnitSequence(ids[number], found.numpy()) for number, found in zip(chosen, units, strict=True))
         joint = count_pairs(sequences, alignments, clusters, rate)

@@ -9,24 +9,24 @@ from torch import Tensor
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import MAX_UNITS, unit_usage
 from hubert_lightning.corpus.mixture import Sampling
-from hubert_lightning.errors import UserError, require_seed
+from hubert_lightning.errors import UserError
 from hubert_lightning.kernels.precision import Precision
+from hubert_lightning.settings.classes import Choice
 from hubert_lightning.settings.resume_guard import require_same_settings
 from hubert_lightning.system.devices import choose_devices
+from hubert_lightning.units.choosing import choose_quantizer
 from hubert_lightning.units.codebook import Codebook, nearest, read_header
-from hubert_lightning.units.features import open_features
-from hubert_lightning.units.kmeans import KMeans, begin_gpu_trial
-from hubert_lightning.units.kohonen import LAST_RADIUS, Kohonen, parse_lattice
+from hubert_lightning.units.features import open_learned_codebook
 from hubert_lightning.units.reading import default_threads
 from hubert_lightning.units.sample import draw, gather
 
-CLUSTERS = 100
+SCORING_HOURS = 0.25  # for a codebook that needs no fitting
 
 
 def cluster(
     corpus: str | list[str],
     codebook: Path,
-    features: str = "mfcc",
+    features: Choice = "mfcc",
     layer: int | None = None,
     clusters: int | None = None,
     sample: float | Literal["all"] = 10.0,
@@ -40,14 +40,15 @@ def cluster(
     lattice: str | None = None,
     radius: float | None = None,
     context: int = 0,
+    quantizer: Choice | None = None,
 ) -> dict[str, Any]:
     """Fit k-means or a Kohonen net to a sample of a corpus's frames, and write the codebook.
 
     Args:
         corpus: A prepared corpus, or several.
         codebook: The file to write.
-        features: mfcc, gammatone, hog, a model or an autoencoder. mfcc-static, mfcc-delta and mfcc-delta-delta are
-            parts of three joined frames.
+        features: mfcc, gammatone, hog, a model, an autoencoder, or a class path. mfcc-static, mfcc-delta and
+            mfcc-delta-delta are parts of three joined frames.
         layer: The model's layer, counted from 1.
         clusters: The number of units. By default 100, or the lattice's neurons.
         sample: Hours of audio to fit on, drawn from the whole corpus, or `all`. A little is always held out.
@@ -61,18 +62,20 @@ def cluster(
         lattice: Fit a Kohonen net with these rows and columns, as in 10x10, in place of k-means.
         radius: Where its neighbourhood stops shrinking, in lattice steps: 0.4 by default. More gives a smoother map.
         context: Join each frame with so many 10 ms frames on each side.
+        quantizer: kmeans, kohonen, learned (the model's own codebook for the layer), or a class path. By default
+            k-means, or with a lattice the Kohonen net.
     """
     require_sample(sample)
-    quantizer = choose_quantizer(clusters, lattice, radius, iterations, seed)
-    clusters = quantizer.clusters
+    method, method_settings = choose_quantizer(quantizer, clusters, lattice, radius, iterations, seed)
+    clusters = method_settings["clusters"]
     devices = choose_devices(device)[:1]
     corpora = [Corpus(location) for location in (corpus if isinstance(corpus, list) else [corpus])]
-    source = open_features(features, layer, standardize, context)
+    source = method.open_features(features, layer, standardize, context)
     settings = {
         "corpus": [each.fingerprint for each in corpora],
         "features": source.settings,
         "context": context,
-        **quantizer_settings(quantizer),
+        **method_settings,
         "sample": sample,
         "sampling": asdict(sampling),
         "precision": precision,
@@ -82,50 +85,49 @@ def cluster(
         require_same_settings(codebook, header["settings"], settings)
         return header["fit"]
 
+    if method.is_learned_by_model and (sample == "all" or sample > SCORING_HOURS):
+        sample = SCORING_HOURS
     rate = source.input_spec.frame_rate
     draws = draw(corpora, sampling, None if sample == "all" else max(1, round(sample * 3600 * rate)), seed, rate)
-    if (available := sum(int(each.fitted.sum()) for each in draws)) < clusters:
+    if (available := sum(int(each.fitted.sum()) for each in draws)) < (clusters or 1):
         raise UserError(f"{available} frames are too few for {clusters} clusters. Give more audio, or fewer clusters.")
     threads = default_threads(devices) if workers is None else workers
-    if isinstance(quantizer, KMeans):
-        begin_gpu_trial(devices[0])
+    method.begin(devices[0])
     fitted, held_out = gather(draws, source, devices[0], precision, threads)
-    centroids, fitted_on = quantizer.fit(fitted, devices[0])
-    fit = {"device": fitted_on, "clusters": clusters, "frames": len(fitted), **held_out_quality(held_out, centroids)}
-    if isinstance(quantizer, Kohonen):
-        fit["topographic_error"] = quantizer.topographic_error(held_out, centroids)
+    centroids = method.fit(fitted, devices[0]).detach().float().cpu().contiguous()
+    _require_centroids(centroids, clusters, source.width, type(method).__name__)
+    fit = {"device": method.fitted_on(devices[0]), "clusters": len(centroids), "frames": len(fitted)}
+    fit |= held_out_quality(held_out, centroids) | method.scores(held_out, centroids)
     Codebook.create(centroids, source, settings, fit).save(Path(codebook))
     return fit
+
+
+def export_codebook(model: str, codebook: Path, layer: int | None = None) -> dict[str, Any]:
+    """Write a codebook that online clustering has learned, for `hubert label` and `hubert units`.
+
+    Args:
+        model: A checkpoint or a run folder.
+        codebook: The file to write. It must not exist.
+        layer: The layer whose codebook it is, counted from 1.
+    """
+    if Path(codebook).exists():
+        raise UserError(f"{codebook} already exists. Choose another output path.")
+    source, centroids = open_learned_codebook(model, layer)
+    fit = {"clusters": len(centroids)}
+    Codebook.create(centroids, source, {"features": source.settings, "quantizer": "learned"}, fit).save(Path(codebook))
+    return fit
+
+
+def _require_centroids(centroids: Tensor, clusters: int | None, width: int, name: str) -> None:
+    if centroids.shape != (clusters or len(centroids), width) or not 2 <= len(centroids) <= MAX_UNITS:
+        raise UserError(f"{name}.fit gave {tuple(centroids.shape)}. Return ({clusters or 'clusters'}, {width}).")
+    if not centroids.isfinite().all():
+        raise UserError(f"{name}.fit gave centroids that hold NaN or infinity.")
 
 
 def require_sample(sample: float | Literal["all"]) -> None:
     if sample != "all" and not 0 < sample < float("inf"):
         raise UserError("sample must be a number of hours above 0, or `all`.")
-
-
-def choose_quantizer(
-    clusters: int | None, lattice: str | None, radius: float | None, iterations: int, seed: int
-) -> KMeans | Kohonen:
-    require_seed(seed)
-    if iterations < 1:
-        raise UserError("iterations must be at least 1.")
-    if radius is not None and (lattice is None or not 0.01 <= radius < float("inf")):
-        raise UserError("radius is a Kohonen net's, so it needs a lattice, and must be at least 0.01.")
-    quantizer = (
-        KMeans(CLUSTERS if clusters is None else clusters, iterations, seed)
-        if lattice is None
-        else Kohonen(*parse_lattice(lattice), iterations, radius or LAST_RADIUS, seed)
-    )
-    if clusters not in (None, quantizer.clusters):
-        raise UserError(f"A {lattice} lattice has {quantizer.clusters} units, not {clusters}. Set clusters to match.")
-    if not 2 <= quantizer.clusters <= MAX_UNITS:
-        raise UserError(f"clusters must be from 2 to {MAX_UNITS}, not {quantizer.clusters}.")
-    return quantizer
-
-
-def quantizer_settings(quantizer: KMeans | Kohonen) -> dict[str, Any]:
-    """The arguments of `choose_quantizer`, with the defaults filled in."""
-    return {name: getattr(quantizer, name, None) for name in ("clusters", "lattice", "radius", "iterations", "seed")}
 
 
 def held_out_quality(frames: Tensor, centroids: Tensor) -> dict[str, float]:

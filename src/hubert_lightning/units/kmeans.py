@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hubert_lightning.kernels import checks, switch
 from hubert_lightning.units.codebook import nearest
+from hubert_lightning.units.quantizer import Quantizer
 
 MAX_STARTING_VALUES = 1 << 27  # the first centroids are chosen on the host, among at most 512 MB of the points
 
@@ -79,15 +80,14 @@ class Search:
 
 
 @dataclass(frozen=True)
-class KMeans:
+class KMeans(Quantizer):
     """Lloyd's algorithm on every frame given, started by AFK-MC2."""
 
     clusters: int
     iterations: int = 25
     seed: int = 0
 
-    def fit(self, frames: Tensor, device: torch.device) -> tuple[Tensor, str]:
-        """The centroids on the host, and the kind of device that searched. The frames may be on it or on the host."""
+    def fit(self, frames: Tensor, device: torch.device) -> Tensor:
         if switch.is_gpu(device) and not searches_on(device):
             frames, device = frames.cpu(), torch.device("cpu")
         frames = frames.float().contiguous()
@@ -98,7 +98,13 @@ class KMeans:
             centroids = torch.zeros_like(centroids).index_add_(0, units, frames) / counts.clamp_min(1)[:, None]
             if len(empty := (counts == 0).nonzero()[:, 0]):  # those start again at the points that are served worst
                 centroids[empty] = frames[errors.topk(len(empty)).indices]
-        return centroids.cpu(), device.type
+        return centroids.cpu()
+
+    def begin(self, device: torch.device) -> None:
+        begin_gpu_trial(device)
+
+    def fitted_on(self, device: torch.device) -> str:
+        return "cpu" if switch.is_gpu(device) and not searches_on(device) else device.type
 
     def _first_centroids(self, frames: Tensor) -> Tensor:
         import faiss

@@ -12,6 +12,7 @@ from torch import Tensor
 from hubert_lightning.errors import UserError
 from hubert_lightning.system.transfer import send
 from hubert_lightning.units.codebook import ROWS_AT_ONCE, nearest
+from hubert_lightning.units.quantizer import Quantizer
 
 LAST_RADIUS, MAX_SIDE = 0.4, 1024
 MIN_STEPS, MAX_BATCH = 40, 1024
@@ -30,7 +31,7 @@ def parse_lattice(text: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Kohonen:
+class Kohonen(Quantizer):
     """Neuron n lies in row n // columns and column n % columns."""
 
     rows: int
@@ -48,8 +49,8 @@ class Kohonen:
     def lattice(self) -> str:
         return f"{self.rows}x{self.columns}"
 
-    def fit(self, frames: Tensor, device: torch.device) -> tuple[Tensor, str]:
-        """The neurons' weights, and the kind of device that found them.
+    def fit(self, frames: Tensor, device: torch.device) -> Tensor:
+        """The neurons' weights.
 
         Each batch moves a neuron towards its frames, weighted by how near on the lattice their winners are. The step
         is that weight's share of all that the neuron has had lately, so no learning rate has to suit the data.
@@ -74,7 +75,10 @@ class Kohonen:
             weight = self._spread(torch.zeros_like(mass).index_add_(0, winners, ones), nearness)
             mass = weight.add(mass, alpha=math.exp(-1 / (REMEMBERED_SHARE * (step + 1)))).clamp_min_(1e-12)
             weights.addcdiv_(pull.addcmul_(weight, weights, value=-1), mass)
-        return weights.cpu(), device.type
+        return weights.cpu()
+
+    def scores(self, held_out: Tensor, centroids: Tensor) -> dict[str, float]:
+        return {"topographic_error": self.topographic_error(held_out, centroids)}
 
     def _spread(self, totals: Tensor, nearness: Tensor) -> Tensor:
         """Blur (neurons, width) over the lattice, down and then across."""
