@@ -190,3 +190,13 @@ class CountWork(Callback):
 
 def notes(folder, name="notes", rank=0):
     return json.loads((folder / f"{name}-{rank}.json").read_text())
+
+
+class Freeze(Callback):
+    """Freezes a part for the updates from `first` to `last`."""
+
+    def __init__(self, part: str, first: int, last: int = 1_000_000):
+        self.part, self.first, self.last = part, first, last
+
+    def on_train_batch_start(self, trainer, task, *_):
+        task.get_submodule(self.part).requires_grad_(not self.first <= trainer.global_step <= self.last)

@@ -134,7 +134,8 @@ def test_fewer_packs_are_taken_where_memory_is_short(tmp_path):
 @pytest.mark.parametrize("place", [GPU, CPU], ids=["points on the GPU", "points on the host"])
 def test_k_means_on_the_gpu_is_as_good_as_on_the_cpu(place):
     points = torch.randn(50_000, 64) + torch.randn(100, 64).repeat(500, 1)
-    (found, where), (expected, _) = KMeans(100).fit(points.to(place), GPU), KMeans(100).fit(points, CPU)
+    found, expected = KMeans(100).fit(points.to(place), GPU), KMeans(100).fit(points, CPU)
+    where = KMeans(100).fitted_on(GPU)
     errors = [held_out_quality(points, each)["held_out_error"] for each in (found, expected)]
     assert where == "cuda" and errors[0] == pytest.approx(errors[1], rel=0.005)
 

@@ -27,10 +27,10 @@ from hubert_lightning.cli import COMMANDS
 from hubert_lightning.cli.command import call
 from hubert_lightning.cli.import_model import import_model
 from hubert_lightning.errors import UserError
+from hubert_lightning.fit.lightning_cli import run_lightning
 from hubert_lightning.interop import state_dicts
 from hubert_lightning.interop.loading import load_encoder, load_recognizer, open_model
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.tasks.lightning_cli import run_lightning
 
 TINY = {"heads": 4, "norm_first": False, "standardize_audio": False}
 

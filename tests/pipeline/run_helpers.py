@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from functools import cache
 from unittest import mock
 
+from hubert_lightning.fit.parsing import parse_fit_settings
 from hubert_lightning.pipeline import plan
 from hubert_lightning.report import report
-from hubert_lightning.tasks.lightning_cli import parse_fit_settings
 
 SVG = "<svg></svg>"
 

@@ -10,9 +10,9 @@ import yaml
 from support import TINY, TINY_RECIPE, assert_same_weights, files_under, hubert, refusal, spy, weights
 
 import hubert_lightning
+from hubert_lightning.fit.parsing import parse_fit_settings
 from hubert_lightning.pipeline.slurm.site import read_site
 from hubert_lightning.settings.reading import SHIPPED, merged, parse_overrides, read_settings
-from hubert_lightning.tasks.lightning_cli import parse_fit_settings
 
 
 def tiny(speech, folder, *changes):

@@ -16,7 +16,7 @@ def encoder():
 
 
 def muon(encoder):
-    return make_optimizer("muon", encoder, [{"params": encoder.parameters()}], eps=1e-6, weight_decay=0.1)
+    return make_optimizer("muon", [{"params": encoder.parameters()}], encoder.parameters(), 1e-3, 0.1, eps=1e-6)
 
 
 def test_it_follows_torchs_muon_on_matrices_and_adamw_on_the_rest(encoder):

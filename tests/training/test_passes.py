@@ -222,7 +222,9 @@ def test_validate_test_and_predict_give_the_cpus_results(tasks, tmp_path):
 
 def test_trials_cover_an_utterance_that_is_longer_than_a_pack(tasks):
     data = TranscriptData(valid=tasks["ctc"]["data"]["valid"], batch_seconds=1, pack_seconds=1)
-    assert data.largest_room("valid", 2).frames == 2 * count_frames(data.corpora["valid"][0].num_samples.max()) > 100
+    assert (
+        data.sizes.largest_room("valid", 2).frames == 2 * count_frames(data.corpora["valid"][0].num_samples.max()) > 100
+    )
 
 
 def test_measuring_leaves_batch_statistics_alone(tasks, tmp_path):

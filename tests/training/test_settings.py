@@ -10,12 +10,13 @@ import yaml
 from support import TINY, TINY_LIPS, fit_arguments, hubert, refusal, tone_audio, weights, write_corpus, write_labels
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.fit.parsing import parse_fit_settings
 from hubert_lightning.frames import count_frames
 from hubert_lightning.prepare.prepare import prepare
 from hubert_lightning.runs.stages import Run
 from hubert_lightning.settings.reading import SHIPPED, leaves, merged, read_settings
 from hubert_lightning.settings.resume_guard import require_same_settings
-from hubert_lightning.tasks.lightning_cli import TASKS, parse_fit_settings
+from hubert_lightning.tasks import TASKS
 from hubert_lightning.tasks.recognition import frozen_steps
 from hubert_lightning.training.refused import REFUSED
 from hubert_lightning.training.tracking import read_metrics
@@ -30,6 +31,7 @@ ELSEWHERE = {
     "test_batches.py": ["data.train", "data.valid", "data.train_labels", "data.valid_labels", "data.sampling"],
     "test_autoencoder_fit.py": ["model.schedule"],
     "test_fit.py": ["model.init_from"],
+    "test_plain_lightning.py": ["model.scheduler"],
     "this file": ["trainer.profiler", "trainer.strategy", "trainer.enable_model_summary"],
     "Lightning's own": [
         f"trainer.{name}"
@@ -74,6 +76,10 @@ OTHER_VALUES = {
     "both_probability": 0.05,
     "audio_probability": 0.05,
     "output_context": 0,
+    "model.heads": "last",
+    "ramp": "linear",
+    "final_decay": 0.6,
+    "codebook_decay": 0.1,
 }
 
 
@@ -98,6 +104,11 @@ def starts(tones, talking, tmp_path_factory):
         "lips": {
             "model": {"encoder": TINY_LIPS},
             "data": {"train": seen.location, "train_labels": labels, "masking": "inputs"} | units,
+        },
+        "online": {
+            "task": "online",
+            "model": {"encoder": TINY, "codebooks": 1, "codewords": 8, "teacher": {"decay": 0.5, "ramp_share": 0.5}},
+            "data": {"train": spoken} | units,
         },
         "ctc": {
             "task": "ctc",
@@ -142,7 +153,7 @@ def outcome(settings, folder, *flags):
     return zlib.crc32(json.dumps(rows).encode() + b"".join(each.numpy().tobytes() for each in tensors))
 
 
-@pytest.mark.parametrize("start", ["pretrain", "lips", "ctc", "autoencoder"])
+@pytest.mark.parametrize("start", ["pretrain", "lips", "online", "ctc", "autoencoder"])
 def test_every_setting_changes_the_result_or_is_refused_by_name(starts, tmp_path, start):
     trainer = {"max_steps": 4, "precision": "32-true", "log_every_n_steps": 2, "wandb": {"mode": "disabled"}}
     settings = merged({"trainer": trainer}, starts[start])
@@ -156,6 +167,10 @@ def test_every_setting_changes_the_result_or_is_refused_by_name(starts, tmp_path
     if start == "lips":
         own = ("resnet", "video", "still", "streams", "masking", "both_", "audio_", "conv_", "standardize")
         passed_over += [name for name in names if not any(word in name for word in own)]
+    if start == "online":
+        passed_over += [
+            name for name in names if name.startswith(("data.", "model.encoder.")) and "layer_drop" not in name
+        ]
     before, idle, refused = outcome(settings, tmp_path / "before"), [], []
     assert isinstance(before, int), before
     for name, value in names.items():

@@ -29,6 +29,7 @@ COMMANDS = {
     "features": ("inference.extract:features", 2, "Write a model's layer outputs for audio files."),
     "import": ("cli.import_model:import_model", 2, "Convert another tool's model or k-means file."),
     "export": ("interop.export:export", 2, "Write a model for transformers."),
+    "export-codebook": ("units.cluster:export_codebook", 2, "Write a codebook that online clustering has learned."),
     "export-labels": ("interop.fairseq_labels:export_labels", 3, "Write a corpus and its labels for fairseq."),
     "report": ("report.report:report", 1, "Write a run's results as one HTML page."),
     "info": ("cli.info:info", 1, "Describe a corpus, labels, a codebook or a model."),
@@ -66,9 +67,15 @@ def main() -> None:
 def _dispatch(name: str, arguments: list[str]) -> None:
     if name in ("-h", "--help"):
         summaries = {name: summary for name, (_, _, summary) in COMMANDS.items()} | LIGHTNING_COMMANDS
-        print("usage: hubert COMMAND [--help] ...\n", *(f"  {n:<15}{text}" for n, text in summaries.items()), sep="\n")
-    elif name in LIGHTNING_COMMANDS:
-        from hubert_lightning.tasks.lightning_cli import run_lightning
+        print(
+            "usage: hubert COMMAND [--help] [--import MODULE] ...\n",
+            *(f"  {n:<17}{text}" for n, text in summaries.items()),
+            sep="\n",
+        )
+        return
+    arguments = _import_users_code(arguments)
+    if name in LIGHTNING_COMMANDS:
+        from hubert_lightning.fit.lightning_cli import run_lightning
 
         run_lightning(name, arguments)
     elif name in COMMANDS:
@@ -78,6 +85,23 @@ def _dispatch(name: str, arguments: list[str]) -> None:
         call(name, target, positionals, arguments)
     else:
         raise UserError(f"There is no command {name}. `hubert --help` lists them.")
+
+
+def _import_users_code(arguments: list[str]) -> list[str]:
+    """Every command takes `--import`, by which the user allows files to name the classes of a module."""
+    from hubert_lightning.settings.classes import import_code, import_inherited
+
+    import_inherited()
+    others, words = [], iter(arguments)
+    for word in words:
+        option, equals, value = word.partition("=")
+        if option != "--import":
+            others.append(word)
+        elif module := value if equals else next(words, ""):
+            import_code(module)
+        else:
+            raise UserError("--import needs the name of a module, or a .py file.")
+    return others
 
 
 def _log_to_standard_error() -> None:

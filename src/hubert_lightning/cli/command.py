@@ -17,9 +17,11 @@ import docstring_parser
 
 from hubert_lightning.cli.output import show
 from hubert_lightning.errors import UserError
-from hubert_lightning.settings.reading import build, parse_overrides
+from hubert_lightning.settings.classes import Choice, import_named
+from hubert_lightning.settings.reading import build, merged, parse_overrides
 
 HIDDEN = ("part", "overrides")
+UNDOTTED_SETTINGS = ("--size", "--task")  # a recipe's, which are given as its others are
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,20 +43,29 @@ def call(name: str, target: str, positionals: int, arguments: list[str]) -> None
             parser.epilog = f"{fields}: {helps[key]}"
         elif key not in HIDDEN:
             _add_argument(parser, parameter, helps[key], is_positional=number < positionals)
+    parser.add_argument("--import", metavar="MODULE", help="Allow files to name the classes of a module or a .py file.")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
 
     # Dotted options are settings. They are taken out first, or argparse would read their values as positionals.
-    dotted = {number for number, word in enumerate(arguments) if word[:2] == "--" and "." in word.partition("=")[0]}
+    undotted = UNDOTTED_SETTINGS if "recipe" in parameters else ()
+    names = [word.partition("=")[0] for word in arguments]
+    dotted = {number for number, name in enumerate(names) if (name[:2] == "--" and "." in name) or name in undotted}
     dotted |= {number + 1 for number in dotted if "=" not in arguments[number]}
     values = vars(parser.parse_args([word for number, word in enumerate(arguments) if number not in dotted]))
     overrides = parse_overrides([word for number, word in enumerate(arguments) if number in dotted])
     values |= {
         key: build(parameters[key].annotation, overrides.pop(key), f"--{key}") for key in groups if key in overrides
     }
+    for key, parameter in parameters.items():
+        if parameter.annotation in (Choice, Choice | None):
+            chosen = {key: values.get(key, parameter.default)}
+            values |= merged(chosen, {key: overrides.pop(key)}) if key in overrides else chosen
+            import_named({key: values[key]})
     if "overrides" in parameters:
         values["overrides"] = overrides
     elif overrides:
         parser.error(f"there are no options under --{next(iter(overrides))}")
+    del values["import"]  # it has been acted on
     as_json = values.pop("json")
     show(function(**values), json.dumps if as_json else None)
 
@@ -82,6 +93,8 @@ def _alternatives(annotation: Any) -> tuple[list[Any], bool]:
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Literal:
         return list(members), False
+    if origin is dict:  # a class's options come as dotted settings
+        return [], False
     if origin in (types.UnionType, typing.Union, list):
         found = [_alternatives(member) for member in members if member is not types.NoneType]
         return [kind for kinds, _ in found for kind in kinds], origin is list or any(many for _, many in found)

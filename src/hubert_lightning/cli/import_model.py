@@ -15,9 +15,8 @@ from hubert_lightning.interop.pickles import read_cluster_centers
 from hubert_lightning.interop.state_dicts import Hints, StateDictModel
 from hubert_lightning.models.predictor import Predictor
 from hubert_lightning.models.recognizer import Recognizer
+from hubert_lightning.settings.classes import Choice
 from hubert_lightning.system.files import atomic_write
-from hubert_lightning.tasks.masked_prediction import MaskedPrediction
-from hubert_lightning.tasks.recognition import Recognition
 from hubert_lightning.units.codebook import Codebook, read_header
 from hubert_lightning.units.features import open_features
 
@@ -25,7 +24,7 @@ from hubert_lightning.units.features import open_features
 def import_model(
     source: str,
     out: Path,
-    features: str | None = None,
+    features: Choice | None = None,
     layer: int | None = None,
     heads: int | None = None,
     norm_first: Literal["yes", "no"] | None = None,
@@ -73,12 +72,12 @@ def _import_checkpoint(model: Source, out: Path, codebooks: list[Path]) -> dict[
         outputs, head = [len(network.vocabulary.symbols)], "ctc"
         if codebooks:
             raise UserError(f"{model.place} is a recogniser, which has no codebook. Leave out --codebook.")
-        description: dict[str, Any] = {"task": Recognition.name, "vocabulary": asdict(network.vocabulary)}
+        description: dict[str, Any] = {"task": "ctc", "vocabulary": asdict(network.vocabulary)}
     else:
         outputs = [len(each.get_parameter("embeddings")) for each in network.heads]
         head = "prediction" if outputs else "none"
         settings["objective"] = asdict(network.objective)
-        description = {"task": MaskedPrediction.name, "targets": _targets(outputs, codebooks)}
+        description = {"task": "pretrain", "targets": _targets(outputs, codebooks)}
     description |= {"format": "model", "version": FORMAT_VERSION, "settings": {"model": settings}, "batches": {}}
     checkpoint = {
         SECTION: description | settings,
@@ -99,7 +98,7 @@ def _targets(num_units: list[int], codebooks: list[Path]) -> list[dict[str, Any]
     return [{"codebook": name, "units": units} for name, units in zip(names, num_units, strict=True)]
 
 
-def _import_kmeans(path: Path, out: Path, features: str, layer: int | None) -> dict[str, Any]:
+def _import_kmeans(path: Path, out: Path, features: Choice, layer: int | None) -> dict[str, Any]:
     centroids = torch.from_numpy(read_cluster_centers(path))
     source = open_features(features, layer, standardized=False)
     if centroids.shape[1:] != (source.width,):

@@ -58,6 +58,7 @@ class Batch(Tensors):
             np.concatenate(audio_masks) if audio_masks else None,
             tables=[kind for kind in input_spec.tables if kind is not Levels],
             parts=[len(each.clips) for each in packs],
+            computes_masked=input_spec.computes_masked,
         )
         if Levels in input_spec.tables:
             uncropped = [waveform for each in packs for waveform in each.uncropped or ()]

@@ -3,10 +3,11 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,33 +17,33 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling, mix
 from hubert_lightning.corpus.shards import ShardSet
 from hubert_lightning.corpus.storage import is_url
-from hubert_lightning.data import sizes
 from hubert_lightning.data.batch import Batch, Examples, Recordings
 from hubert_lightning.data.dealing import TrainingPasses, evaluation_passes, packs_per_rank
 from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.noise import Noise
 from hubert_lightning.data.schedule import Mixture, Schedule, Stream, packs_in_order, turns
+from hubert_lightning.data.sizes import PassSizes
 from hubert_lightning.data.streams import crop_and_flip, drop_a_stream
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.frames import VIDEO_RATE, count_frames
 from hubert_lightning.kernels import switch
-from hubert_lightning.kernels.frames import Room
 from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.windows import GPU_PACK_SECONDS
+from hubert_lightning.settings.classes import plain_arguments
+from hubert_lightning.settings.deciding import deciding
 
 log = logging.getLogger(__name__)
 
 Locations = str | list[str] | None
 MAX_WORKERS, MAX_VIDEO_WORKERS = 6, 12  # six decode about twice the audio that an H100 trains base on
-# In a longer pass the first convolution's output would pass 2^31 values, which not every GPU kernel can index.
-MAX_PASS_SECONDS, MAX_VIDEO_PASS_SECONDS = 1200, 640
-SPEED_SETTINGS = ("workers", "packs_at_once")  # they may change between restarts
 SILENCE = Noise()
+SPLITS = ("train", "valid", "test")
 CROPS, ORDER, EVALUATION = range(3)  # keep the random streams apart
 
 
 def listed(locations: Locations) -> list[str]:
-    return [locations] if isinstance(locations, str) else list(locations or ())
+    """From Python, a location may be a Path."""
+    return [str(each) for each in ([locations] if isinstance(locations, str | Path) else locations or ())]
 
 
 def packs_per_update(batch_seconds: float, pack_seconds: float) -> int:
@@ -58,6 +59,16 @@ def packs_per_update(batch_seconds: float, pack_seconds: float) -> int:
 
 
 class PackedData(LightningDataModule, ABC):
+    """Deals packs out to the ranks. A subclass says which utterances it trains on, and what it makes of a pack's.
+
+    The arguments of `__init__` are the settings under `data`, and every checkpoint stores them.
+    """
+
+    needs_labels: ClassVar[bool] = False
+    """Whether it takes `train_labels` and `valid_labels`, for which a run then clusters and labels first."""
+    sizes_class: ClassVar[type[PassSizes]] = PassSizes
+    label_sets = 0
+
     def __init__(
         self,
         train: Locations = None,
@@ -93,6 +104,8 @@ class PackedData(LightningDataModule, ABC):
                 By default as many as fit a GPU's memory, and 1 on a CPU.
         """
         super().__init__()
+        self.save_hyperparameters(logger=False)
+        self._arguments = plain_arguments(self.hparams)
         require_seed(seed)
         self.packs_per_update = packs_per_update(batch_seconds, pack_seconds)
         if not (0 <= both_probability <= 1 and 0 <= audio_probability <= 1):
@@ -100,7 +113,7 @@ class PackedData(LightningDataModule, ABC):
         if (workers or 0) < 0 or (packs_at_once is not None and packs_at_once < 1):
             raise UserError("data.workers cannot be negative, and data.packs_at_once must be at least 1.")
         self.packs_at_once = packs_at_once
-        self.pass_sizes = dict.fromkeys(("train", "valid", "test"), packs_at_once or 1)
+        self.pass_sizes = dict.fromkeys(SPLITS, packs_at_once or 1)
         """The most packs in a pass, by split. The Trainer measures them on a GPU."""
         self.spare_cores = 0
         """This rank's cores, less the one that launches its work. The Trainer counts them."""
@@ -160,9 +173,9 @@ class PackedData(LightningDataModule, ABC):
     @property
     def batch_settings(self) -> dict[str, Any]:
         """How batches are made from any corpus."""
-        batch_seconds = self.packs_per_update * self.pack_seconds
-        names = ("pack_seconds", "seed", "both_probability", "audio_probability")
-        return {"batch_seconds": batch_seconds} | {name: getattr(self, name) for name in names}
+        of_corpora = (*SPLITS, *(f"{split}_labels" for split in SPLITS), "sampling", *self.noises)
+        settings = {name: value for name, value in deciding("data", self._arguments).items() if name not in of_corpora}
+        return settings | {"batch_seconds": self.packs_per_update * self.pack_seconds}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -228,37 +241,13 @@ class PackedData(LightningDataModule, ABC):
         """The room that each utterance takes in a pack."""
         return np.minimum(count_frames(corpus.num_samples[numbers], self.input_spec.frame_rate), self.max_frames)
 
-    def usual_room(self, packs: int) -> Room | None:
-        """What nearly every training pass of so many packs fits into."""
-        return sizes.usual_room(self._sampled_packs("train"), packs, self.pack_limit)
-
-    def largest_room(self, split: str, packs: int) -> Room:
-        """What a pass would hold if each of its packs were the largest."""
-        frames, utterances, longest = sizes.usual_room(self._sampled_packs(split), 1, self.pack_limit)
-        if split == "train":  # beyond the sample
-            frames = int(min(self.pack_limit, max(stream.largest_pack for stream in self.schedule.streams)))
-            longest = max(stream.longest for stream in self.schedule.streams)
-        return Room(packs * frames, packs * utterances, longest)
-
-    def most_at_once(self, split: str) -> int:
-        """The packs that one pass could take, however much memory there were."""
-        seconds = MAX_VIDEO_PASS_SECONDS if self.input_spec.sees else MAX_PASS_SECONDS
-        return max(1, seconds * self.input_spec.frame_rate // self.largest_room(split, 1).frames)
-
-    def trial_batches(self, split: str, packs: int) -> Iterator[Any]:
-        """Made-up batches that take as much memory as any real pass of so many packs."""
-        usual = self.usual_room(packs) if split == "train" else None
-        for room in dict.fromkeys(filter(None, [usual, self.largest_room(split, packs)])):
-            clips = sizes.made_up_clips(room, self.input_spec)
-            few = np.arange(room.frames) % 100 < 10
-            for mask in (few, ~few):  # the front end works on the visible frames, and the heads on the masked ones
-                batch = self.join([self.stand_in(clips, mask)])
-                batch.pack.drops_layers = False
-                yield batch
+    @property
+    def sizes(self) -> PassSizes:
+        return self.sizes_class(self)
 
     def evaluation_share(self, split: str, world_size: int) -> int:
         """The most packs of a split that one rank gets."""
-        return math.ceil(len(self._evaluation_packs(split)) / world_size)
+        return math.ceil(len(self.evaluation_packs(split)) / world_size)
 
     def train_dataloader(self) -> PackLoader:
         assert self.trainer is not None
@@ -279,7 +268,7 @@ class PackedData(LightningDataModule, ABC):
 
     def predict_dataloader(self) -> PackLoader:
         assert self.trainer is not None
-        packs, at_once = self._evaluation_packs("test"), self.packs_at_once or 1
+        packs, at_once = self.evaluation_packs("test"), self.packs_at_once or 1
         if self.trainer.limit_predict_batches != 1 or isinstance(self.trainer.limit_predict_batches, int):
             at_once = 1  # the limit counts packs
         elif not self.packs_at_once and switch.is_gpu(self.trainer.strategy.root_device):
@@ -298,18 +287,7 @@ class PackedData(LightningDataModule, ABC):
     def _training_pack(self, schedule: Schedule, number: int) -> Examples:
         return self.read("train", *schedule.pack(number), np.random.default_rng([self.seed, CROPS, number]))
 
-    def _sampled_packs(self, split: str) -> list[np.ndarray]:
-        """The lengths of each pack's utterances, from the index alone: for training, of the first packs."""
-        if split == "train":
-            packs = [self.schedule.pack(number) for number in range(sizes.SAMPLED_PACKS)]
-        else:
-            packs = [(corpus, np.array(utterances)) for corpus, utterances in self._evaluation_packs(split)]
-        corpora = self.corpora[split]
-        if math.isinf(self.pack_limit):  # nothing is cropped, so an utterance may be longer than a pack
-            return [count_frames(corpora[n].num_samples[numbers], self.input_spec.frame_rate) for n, numbers in packs]
-        return [self.frames(corpora[number], numbers) for number, numbers in packs]
-
-    def _evaluation_packs(self, split: str) -> list[tuple[int, range]]:
+    def evaluation_packs(self, split: str) -> list[tuple[int, range]]:
         return [
             (number, utterances)
             for number, corpus in enumerate(self._required(split))
@@ -318,7 +296,7 @@ class PackedData(LightningDataModule, ABC):
 
     def _evaluation_loader(self, split: str) -> PackLoader:
         assert self.trainer is not None
-        packs = self._evaluation_packs(split)
+        packs = self.evaluation_packs(split)
         passes = evaluation_passes(
             len(packs), self.trainer.global_rank, self.trainer.world_size, self.pass_sizes[split]
         )

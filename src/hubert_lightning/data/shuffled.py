@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from hubert_lightning.corpus.corpus import Corpus
-from hubert_lightning.data.packed import MAX_PASS_SECONDS, PackedData
+from hubert_lightning.data.packed import PackedData
+from hubert_lightning.data.sizes import MAX_PASS_SECONDS, PassSizes
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import FRAME_RATE, SHORT_RATE, count_frames
 from hubert_lightning.kernels.frames import Room
@@ -37,7 +38,24 @@ class FrameBatch(Tensors):
         return splice(self.frames, rows)
 
 
+class _PoolSizes(PassSizes):
+    def usual_room(self, packs: int) -> Room | None:
+        return None
+
+    def most_at_once(self, split: str) -> int:
+        return max(1, int(MAX_PASS_SECONDS / (self.data.pack_seconds if split == "train" else self.data.pool_seconds)))
+
+    def trial_batches(self, split: str, packs: int) -> Iterator[FrameBatch]:
+        frames = self.largest_room(split, 1).frames * SHORT_RATE // FRAME_RATE
+        places = torch.zeros(self.data.examples if split == "train" else frames // 2, 3, dtype=torch.long)
+        yield self.data.join([FrameBatch(torch.zeros(frames, CHANNELS), places, seeds=[0])] * packs)
+
+
 class FrameData(PackedData):
+    """Single frames with their context, for the autoencoder."""
+
+    sizes_class = _PoolSizes
+
     def __init__(
         self,
         batch_seconds: float = 5.12,
@@ -76,10 +94,6 @@ class FrameData(PackedData):
         return self._epoch_steps or max(1, round(frames / (self.examples * self.packs_per_update)))
 
     @property
-    def batch_settings(self) -> dict[str, Any]:
-        return super().batch_settings | {"pool_seconds": self.pool_seconds, "epoch_steps": self._epoch_steps}
-
-    @property
     def settings(self) -> dict[str, Any]:
         """The validation audio steers training, so it may not change either."""
         return super().settings | {"valid": [corpus.fingerprint for corpus in self.corpora["valid"]]}
@@ -103,17 +117,6 @@ class FrameData(PackedData):
         firsts = np.cumsum([0, *(len(pack.frames) for pack in packs[:-1])]).tolist()
         places = torch.cat([pack.places + first for pack, first in zip(packs, firsts, strict=True)])
         return FrameBatch(torch.cat([pack.frames for pack in packs]), places, [pack.seeds[0] for pack in packs])
-
-    def usual_room(self, packs: int) -> Room | None:
-        return None
-
-    def most_at_once(self, split: str) -> int:
-        return max(1, int(MAX_PASS_SECONDS / (self.pack_seconds if split == "train" else self.pool_seconds)))
-
-    def trial_batches(self, split: str, packs: int) -> Iterator[FrameBatch]:
-        frames = self.largest_room(split, 1).frames * SHORT_RATE // FRAME_RATE
-        places = torch.zeros(self.examples if split == "train" else frames // 2, 3, dtype=torch.long)
-        yield self.join([FrameBatch(torch.zeros(frames, CHANNELS), places, seeds=[0])] * packs)
 
     def training_reader(self) -> Callable[[int], Any]:
         packs_per_pool = round(self.pool_seconds / self.pack_seconds)

@@ -1,48 +1,27 @@
 """The DataModule for masked prediction."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.shards import ShardSet
-from hubert_lightning.data.batch import Examples
 from hubert_lightning.data.labelled import join_labels, require_information, require_same_codebooks
-from hubert_lightning.data.masks import require_spans, span_mask
-from hubert_lightning.data.packed import Locations, PackedData, listed
-from hubert_lightning.data.schedule import fit_to_budget
-from hubert_lightning.data.streams import substitute
+from hubert_lightning.data.masked import MaskedData
+from hubert_lightning.data.packed import Locations, listed
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_samples
-from hubert_lightning.models.clip import Clip, InputSpec
-from hubert_lightning.models.pack import Levels
-from hubert_lightning.models.windows import WHOLE_SECONDS
-
-log = logging.getLogger(__name__)
 
 
-def require_masking(masking: str, input_spec: InputSpec) -> None:
-    if masking == "inputs" and not input_spec.sees:
-        raise UserError("data.masking=inputs is for a model that reads lips. Use `features`.")
+class UnitData(MaskedData):
+    """Masked audio with a unit for each frame, from one label set or several."""
 
+    needs_labels = True
 
-class UnitData(PackedData):
     def __init__(
         self,
         train_labels: Locations = None,
         valid_labels: Locations = None,
         test_labels: Locations = None,
-        crop_seconds: float = 15.62,
-        min_seconds: float = 2.0,
-        mask_probability: float = 0.8,
-        mask_span: int = 10,
-        masking: Literal["features", "inputs"] = "features",
-        video_mask_probability: float = 0.3,
-        video_mask_span: int = 5,
         **kwargs: Any,
     ) -> None:
         """Audio shards joined by key with label shards.
@@ -51,22 +30,8 @@ class UnitData(PackedData):
             train_labels: The training corpus's labels, or several label sets to predict at once.
             valid_labels: The validation corpus's labels, from the same codebooks in the same order.
             test_labels: The test corpus's labels.
-            crop_seconds: Longer utterances are cropped at random.
-            min_seconds: Shorter training utterances are left out.
-            mask_probability: The share of frames that would be masked if spans never overlapped.
-            mask_span: Frames in a masked span.
-            masking: One mask, on the front end's output; or, for a model that reads lips, one on each stream.
-            video_mask_probability: With masks on the inputs, the video's own. Its masked runs are replaced by others.
-            video_mask_span: Likewise.
         """
         super().__init__(**kwargs)
-        require_spans(mask_probability, mask_span, "mask")
-        require_spans(video_mask_probability, video_mask_span, "video_mask")
-        if crop_seconds * VIDEO_RATE < 1:
-            raise UserError("data.crop_seconds must be at least 0.04.")
-        self.crop_seconds, self.min_seconds = crop_seconds, min_seconds
-        self.mask_probability, self.mask_span, self.masking = mask_probability, mask_span, masking
-        self.video_mask_probability, self.video_mask_span = video_mask_probability, video_mask_span
         self.labelled = {
             split: join_labels(self.corpora[split], listed(labels), f"data.{split}_labels")
             for split, labels in {"train": train_labels, "valid": valid_labels, "test": test_labels}.items()
@@ -80,24 +45,7 @@ class UnitData(PackedData):
             for each in everything[:1]
             for labels in each.labels
         ]
-
-    def serve(self, input_spec: InputSpec) -> None:
-        require_masking(self.masking, input_spec)
-        super().serve(input_spec)
-
-    @property
-    def max_frames(self) -> int:
-        return min(self.pack_frames, round(self.crop_seconds * self.input_spec.frame_rate))
-
-    @property
-    def pack_limit(self) -> float:
-        return self.pack_frames
-
-    @property
-    def batch_settings(self) -> dict[str, Any]:
-        names = ("crop_seconds", "min_seconds", "mask_probability", "mask_span", "masking")
-        video = ("video_mask_probability", "video_mask_span")
-        return super().batch_settings | {name: getattr(self, name) for name in names + video}
+        self.label_sets = len(self.targets)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -109,76 +57,7 @@ class UnitData(PackedData):
         labels = [labels for corpora in self.labelled.values() for each in corpora for labels in each.labels]
         return [*super().shard_sets, *labels]
 
-    def trainable(self, corpus: Corpus) -> np.ndarray:
-        numbers = np.flatnonzero(corpus.num_samples >= self.min_seconds * SAMPLE_RATE)
-        if not len(numbers):
-            raise UserError(f"{corpus.location} has no utterance as long as data.min_seconds. Lower that setting.")
-        if left_out := len(corpus) - len(numbers):
-            log.info("Left out of training, because they are shorter than data.min_seconds: %d utterances", left_out)
-        return numbers
-
-    def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
-        self._require_labels(split)
-        source, rate = self.labelled[split][corpus], self.input_spec.frame_rate
-        lengths = fit_to_budget(self.frames(source.corpus, numbers), self.pack_frames).tolist()
-        stretches, targets, masks = [], [], []
-        for units, length in zip(source.units(numbers, rate), lengths, strict=True):
-            first = int(rng.integers(units.shape[1] - length + 1))  # on a frame boundary, so labels keep their frames
-            stretches.append(None if length == units.shape[1] else (first, length))
-            targets.append(units[:, first : first + length])
-            masks.append(span_mask(length, self.mask_probability, self.mask_span, rng))
-        crops, uncropped, ids = self._crops(source.corpus, numbers, stretches)
-        clips, mask, audio_mask = self.augment(crops, split, corpus, numbers, rng), np.concatenate(masks), None
-        # The level to standardise by is the whole utterance's, unless noise has changed it.
-        levels = [a if b.audio is c.audio else c.audio for a, b, c in zip(uncropped, crops, clips, strict=True)]
-        if self.masking == "inputs":
-            clips, video_mask = self._mask_videos(clips, lengths, rng)
-            audio_mask = mask & self.input_spec.hears
-            mask = audio_mask | video_mask
-        return Examples(clips, mask, np.concatenate(targets, 1), ids, int(rng.integers(1 << 62)), audio_mask, levels)
-
-    def stand_in(self, clips: list[Clip], mask: np.ndarray) -> Examples:
-        targets = np.stack([np.arange(len(mask)) % target["units"] for target in self.targets])
-        return Examples(clips, mask, targets, [""] * len(clips), 0, mask if self.masking == "inputs" else None)
-
-    def trial_batches(self, split: str, packs: int) -> Iterator[Any]:
-        self._require_labels(split)
-        return super().trial_batches(split, packs)
-
-    def _require_labels(self, split: str) -> None:
+    def frame_targets(self, split: str, corpus: int, numbers: np.ndarray) -> list[np.ndarray]:
         if split not in self.labelled:
             raise UserError(f"This command needs labels in data.{split}_labels.")
-
-    def _crops(
-        self, corpus: Corpus, numbers: np.ndarray, stretches: list[tuple[int, int] | None]
-    ) -> tuple[list[Clip], list[Tensor], list[str]]:
-        """Each utterance's stretch of frames, all of its audio that was decoded, and its id.
-
-        Only the stretch is decoded, unless the model needs the utterance's level. A long recording has no one level:
-        in inference too its windows are standardised alone.
-        """
-        rate, standardizes, spans, cuts = self.input_spec.frame_rate, Levels in self.input_spec.tables, [], []
-        for stretch, num_samples in zip(stretches, corpus.num_samples[numbers].tolist(), strict=True):
-            if stretch is None or (standardizes and num_samples <= WHOLE_SECONDS * SAMPLE_RATE):
-                spans.append((0, num_samples))
-                cuts.append(stretch)
-            else:
-                first = stretch[0] * SAMPLE_RATE // rate
-                spans.append((first, first + count_samples(stretch[1], rate)))
-                cuts.append(None)
-        # As int16 they are half the bytes to copy, here and on the way to the device.
-        as_floats = standardizes or any(noise.probability or noise.in_evaluation for noise in self.noises.values())
-        read = list(corpus.read(numbers, self.input_spec.sees, spans, "float32" if as_floats else "int16"))
-        decoded = [Clip.of(each.audio, each.video) for each in read]
-        crops = [clip.frames(*cut, rate) if cut else clip for clip, cut in zip(decoded, cuts, strict=True)]
-        return crops, [clip.audio for clip in decoded], [each.metadata["id"] for each in read]
-
-    def _mask_videos(
-        self, clips: list[Clip], lengths: list[int], rng: np.random.Generator
-    ) -> tuple[list[Clip], np.ndarray]:
-        masks = [span_mask(length, self.video_mask_probability, self.video_mask_span, rng) for length in lengths]
-        masked = [
-            clip if clip.video is None else replace(clip, video=substitute(clip.video, mask, rng))
-            for clip, mask in zip(clips, masks, strict=True)
-        ]
-        return masked, np.concatenate(masks)
+        return self.labelled[split][corpus].units(numbers, self.input_spec.frame_rate)

@@ -64,7 +64,7 @@ def check_step(device: torch.device, model: str) -> str:
     encoder = tested.encoder.with_settings(dropout=0.1, attention_dropout=0.1).train()
     encoder.runner = LayerRunner(recompute=True, compile=switch.is_gpu(device))
     regularised = Predictor(encoder, ObjectiveConfig(), [UNITS]).to(device)
-    optimizer = make_optimizer("muon", encoder, [{"params": regularised.parameters()}], 1e-6, 0.01)
+    optimizer = make_optimizer("muon", [{"params": regularised.parameters()}], encoder.parameters(), 1e-3, 0.01)
     for count in (3, 2):  # the second has another shape
         if not _gradient(regularised, clips[:count]).isfinite().all():
             raise RuntimeError("the gradient with dropout is not finite")
@@ -102,7 +102,7 @@ def measure_rate(device: torch.device, config: EncoderConfig = EncoderConfig()) 
     model = Predictor(Encoder(config), ObjectiveConfig(), [UNITS]).to(device)
     pack, units = _masked(model, [Clip(0.1 * torch.randn(round(seconds * SAMPLE_RATE)))] * count)
     model.encoder.runner = _runner(device, Room(len(pack.frames.index), count, pack.frames.longest))
-    optimizer = make_optimizer("adam", model.encoder, [{"params": model.parameters()}], 1e-6, 0.01)
+    optimizer = make_optimizer("adam", [{"params": model.parameters()}], (), 1e-3, 0.01)
     for _ in range(2):  # the first round compiles
         started = time.perf_counter()
         for _ in range(steps):
@@ -119,7 +119,7 @@ def measure_rate(device: torch.device, config: EncoderConfig = EncoderConfig()) 
     return (
         f"base trains at {count * seconds / duration:,.0f} audio-seconds per second on {device}, "
         f"in passes of {count * seconds:.0f} s. For a site, that is sustained_tflops: "
-        f"{training_flops(config, pack) / duration / 1e12:.3g}"
+        f"{training_flops(model.encoder, pack) / duration / 1e12:.3g}"
     )
 
 

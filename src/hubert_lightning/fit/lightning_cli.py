@@ -1,6 +1,5 @@
 """`hubert fit`, `validate`, `test` and `predict`."""
 
-import argparse
 import copy
 import json
 import logging
@@ -9,39 +8,30 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jsonargparse import ArgumentParser, Namespace
+from jsonargparse import Namespace
 from lightning import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
-from hubert_lightning.checkpoint.format import SECTION, find_checkpoint, read_checkpoint
-from hubert_lightning.data.packed import PackedData
-from hubert_lightning.data.shuffled import FrameData
-from hubert_lightning.data.transcripts import TranscriptData
-from hubert_lightning.data.units import UnitData
 from hubert_lightning.errors import UserError
-from hubert_lightning.settings.reading import find_settings, one_line_errors, read_settings
+from hubert_lightning.fit.arguments import Arguments, read_arguments
+from hubert_lightning.fit.idle import idle_settings, refuse_idle
+from hubert_lightning.settings.reading import one_line_errors
 from hubert_lightning.system.files import write_text
-from hubert_lightning.tasks.autoencoding import Autoencoding
-from hubert_lightning.tasks.base import Task
-from hubert_lightning.tasks.idle import idle_settings, refuse_idle
-from hubert_lightning.tasks.masked_prediction import MaskedPrediction
-from hubert_lightning.tasks.recognition import Recognition
+from hubert_lightning.tasks import DEFAULT_TASK, TASKS
+from hubert_lightning.tasks.base import find_task
 from hubert_lightning.training.predictions import PredictionWriter
 from hubert_lightning.training.tracking import read_metrics
 from hubert_lightning.training.trainer import DEFAULT_FOLDER, Trainer
 
-TASKS: dict[str, tuple[type[Task], type[PackedData]]] = {
-    MaskedPrediction.name: (MaskedPrediction, UnitData),
-    Recognition.name: (Recognition, TranscriptData),
-    Autoencoding.name: (Autoencoding, FrameData),
-}
-
+EPILOG = (
+    "--optimizer and --lr_scheduler stand for --model.optimizer and --model.scheduler, as in --optimizer=SGD "
+    "--optimizer.momentum=0.9. --import MODULE or FILE.py allows a checkpoint to name the classes there."
+)
 # Lightning's advice on these does not apply: worker counts and lengths are chosen, and the weights are ours.
 NOISE = (
     ".*does not have many workers",
     ".*LeafSpec",
     ".*infer the batch indices",
-    ".*args parameter is intended",
     ".*`srun` command is available",
     r"Found \d+ module\(s\) in eval mode",  # a frozen ResNet
     "Grad strides do not match bucket view",
@@ -49,80 +39,21 @@ NOISE = (
 
 
 def run_lightning(command: str, arguments: list[str]) -> None:
+    _run(command, read_arguments(command, arguments))
+
+
+def fit(settings: dict[str, Any]) -> None:
+    """As `hubert fit` with a file of these settings."""
+    _run("fit", Arguments({"task": DEFAULT_TASK} | settings, words=[], flags=[]))
+
+
+def _run(command: str, arguments: Arguments) -> None:
     for message in NOISE:
         warnings.filterwarnings("ignore", message)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    # The task decides which options exist, so it is found first: in the arguments, a config or the checkpoint.
-    scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    scout.add_argument("--task")
-    scout.add_argument("--ckpt_path")
-    scout.add_argument("-c", "--config", action="append", default=[])
-    found, _ = scout.parse_known_args(arguments)
-    as_json, arguments = "--json" in arguments, [word for word in arguments if word != "--json"]
-    flags = [word[2:].partition("=")[0].rstrip("+") for word in arguments if word.startswith("--")]
-    configs = {name: _read_config(name) for name in found.config}
-    chosen = {name: config[name] for config in configs.values() for name in ("task", "ckpt_path") if config.get(name)}
-    chosen |= {name: value for name, value in vars(found).items() if value}
-    arguments = [
-        _with_config_read(before, word, configs) for before, word in zip(["", *arguments], arguments, strict=False)
-    ]
-
-    if chosen.get("ckpt_path", "last") != "last":
-        if not (path := find_checkpoint(Path(chosen["ckpt_path"]))):
-            raise UserError(
-                f"--ckpt_path: {chosen['ckpt_path']} is not a checkpoint, or a folder with a finished model."
-            )
-        stored = read_checkpoint(path)[SECTION]
-        chosen.setdefault("task", stored["task"])
-        # The checkpoint's settings come first, so that the command line still has the last word.
-        inherited = {"model": stored["settings"]["model"], "data": stored["batches"]}
-        arguments = [f"--config={json.dumps(inherited)}", *arguments, f"--ckpt_path={path}"]
-    elif command != "fit" and not any(
-        word in ("-h", "--help") or word.startswith("--print_config") for word in arguments
-    ):
-        raise UserError(f"Name the model to {command} with --ckpt_path: a checkpoint, or the folder of a run or a fit.")
-    task = chosen.get("task", MaskedPrediction.name)
     with one_line_errors():
-        _Cli(task, [command, *arguments], flags, as_json)
-
-
-def _read_config(given: str) -> dict[str, Any]:
-    """JSON, a YAML file, or the name of a model size or a fine-tuning preset."""
-    return json.loads(given) if given[:1] == "{" else read_settings(find_settings(given, ("models", "finetune")))
-
-
-def _with_config_read(before: str, word: str, configs: dict[str, Any]) -> str:
-    """Hand a config over as JSON, so that every YAML file goes through the one reader."""
-    if before in ("-c", "--config"):
-        return json.dumps(configs[word])
-    return f"--config={json.dumps(configs[word[9:]])}" if word.startswith("--config=") else word
-
-
-def task_classes(task: str) -> tuple[type[Task], type[PackedData]]:
-    if task not in TASKS:
-        raise UserError(f"There is no task {task}. Choose from: {', '.join(TASKS)}.")
-    return TASKS[task]
-
-
-def parse_fit_settings(settings: dict[str, Any], place: object) -> Namespace:
-    """Check names and types, and fill in the defaults, without opening any data."""
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--task", default=MaskedPrediction.name)
-    model, data = task_classes(settings.get("task", MaskedPrediction.name))
-    for key, kind in {"model": model, "data": data, "trainer": Trainer}.items():
-        parser.add_class_arguments(kind, key)
-    with one_line_errors(place):
-        parsed = parser.parse_object(copy.deepcopy(settings))
-    task_of(parsed)  # lets its settings check their own ranges
-    return parsed
-
-
-def task_of(parsed: Namespace) -> Task:
-    """With no network yet."""
-    alone = ArgumentParser()
-    alone.add_class_arguments(task_classes(parsed.task)[0], "model")
-    return alone.instantiate_classes(Namespace(model=parsed.model.clone())).model
+        _Cli(command, arguments)
 
 
 class _SaveConfig(SaveConfigCallback):
@@ -147,7 +78,9 @@ class _RefuseIdleFlags(Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.continues_folder:
-            refuse_idle(self.flags, idle_settings(self.command, self.settings, pl_module.network.encoder.config))
+            refuse_idle(
+                self.flags, idle_settings(self.command, self.settings, pl_module, pl_module.network.encoder.config)
+            )
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
@@ -157,21 +90,32 @@ class _RefuseIdleFlags(Callback):
 
 
 class _Cli(LightningCLI):
-    def __init__(self, task: str, arguments: list[str], flags: list[str], as_json: bool) -> None:
-        self.task, self.flags, self.as_json = task, flags, as_json
+    """It overrides two of Lightning's private methods, which is one reason why its version is pinned."""
+
+    def __init__(self, command: str, arguments: Arguments) -> None:
+        self.command, self.arguments = command, arguments
+        self.flags, self.as_json = arguments.flags, arguments.as_json
+        task = find_task(arguments.settings["task"])
         super().__init__(
-            *task_classes(task),
-            args=arguments,
+            task,
+            task.data_class,
+            args=[command, *arguments.words],
             trainer_class=Trainer,
-            trainer_defaults={"callbacks": [PredictionWriter(as_json)]},
+            trainer_defaults={"callbacks": [PredictionWriter(arguments.as_json)]},
             save_config_callback=_SaveConfig,
             seed_everything_default=False,
             auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
             parser_kwargs={"prog": "hubert", "exit_on_error": False},
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--task", default=self.task, choices=list(TASKS), help="What to train.")
+        parser.add_argument("--task", default=DEFAULT_TASK, help=f"What to train: {', '.join(TASKS)}, or a class path.")
+        parser.epilog = EPILOG
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        settings = {"subcommand": self.command, self.command: copy.deepcopy(self.arguments.settings)}
+        self.config = parser.parse_args(args, namespace=parser.parse_object(settings))
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.config.subcommand]

@@ -47,18 +47,18 @@ class Briefing:
             files, hours = sum(shares.values(), np.zeros(2)).tolist()
             if max(files, hours) > 0.5 or usage.has_empty_corpus:
                 remedy = self._remedy(usage, max(shares, key=lambda reason: shares[reason].max()))
-                whole = "all of one corpus, " * (max(files, hours) <= 0.5)
+                whole = "" if max(files, hours) > 0.5 else "all of one corpus, "
                 raise UserError(
                     f"{usage.stage.name} would leave out {whole}{files:.0%} of the files and {hours:.0%} of the hours: "
                     f"{usage.reasons}. {remedy}."
                 )
-            if usage.stage.task == "ctc":
+            if "symbols" in usage.stage.settings["data"]:
                 self._require_scorable(usage.stage)
 
     @property
     def cautions(self) -> list[str]:
         leaks = [leak_caution(usage.stage) for usage in self.usages if usage.stage.facts["leaks"]]
-        rounds = [usage for usage in self.usages if usage.stage.task == "pretrain"]
+        rounds = [usage for usage in self.usages if usage.stage.trains_a_round]
         if (passes := sum(usage.passes for usage in rounds)) <= TOO_MANY_PASSES:
             return leaks
         seconds = max(usage.seconds for usage in rounds)
@@ -101,8 +101,8 @@ class Briefing:
 
     def _remedy(self, usage: Usage, reason: str) -> str:
         name = usage.stage.name.removesuffix(".train")
-        any_round_has_begun = any(stage.task == "pretrain" for stage in self.plan.begun)
-        scope = f"rounds.{name}." * any_round_has_begun
+        any_round_has_begun = any(stage.trains_a_round for stage in self.plan.begun)
+        scope = f"rounds.{name}." if any_round_has_begun else ""
         return {
             SHORT: f"To train on them, add --{scope}data.min_seconds={math.floor(usage.shortest * 10) / 10:g}",
             LONG: f"List shorter segments in a manifest, or add {_longer_packs(usage.stage, usage.longest)}",

@@ -8,6 +8,7 @@ from typing import Any
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.runs.stages import Run
+from hubert_lightning.settings.classes import imported_files
 from hubert_lightning.system.files import read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,7 @@ def require_recorded_code(run: Run) -> None:
 
 
 def _installed() -> dict[str, Any]:
-    files = {
-        str(path.relative_to(PACKAGE)): hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-        for path in sorted(PACKAGE.rglob("[!.]*.py"))  # an editor's lock files start with a dot
-    }
+    own = sorted(PACKAGE.rglob("[!.]*.py"))  # an editor's lock files start with a dot
+    paths = {str(path.relative_to(PACKAGE)): path for path in own} | {str(path): path for path in imported_files()}
+    files = {name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for name, path in paths.items()}
     return {"version": version("hubert-lightning"), "files": files}

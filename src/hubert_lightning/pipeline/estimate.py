@@ -12,8 +12,9 @@ from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.flops import training_flops
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.pipeline.named_models import Shape
 from hubert_lightning.pipeline.plan import Plan
+from hubert_lightning.tasks import DEFAULT_TASK
+from hubert_lightning.tasks.base import find_task
 from hubert_lightning.training.checkpoints import CheckpointConfig
 
 FLAC_BYTES_PER_SECOND = 19_000
@@ -28,7 +29,7 @@ LABELLING_RATE = 3325  # audio-seconds per second, at layer 6 of base. MFCC ran 
 def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
     inputs = [*plan.train, plan.valid]
     disk = sum(
-        (FLAC_BYTES_PER_SECOND + VIDEO_BYTES_PER_SECOND * each.preparation["video"]) * each.seconds
+        (FLAC_BYTES_PER_SECOND + (VIDEO_BYTES_PER_SECOND if each.preparation["video"] else 0)) * each.seconds
         + TAR_BYTES_PER_UTTERANCE * each.utterances
         for each in plan.inputs
         if each.preparation
@@ -48,7 +49,8 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
         saving = CheckpointConfig(**fit["trainer"].get("checkpoints", {}))
         disk += parameters * (12 * (saving.keep + 1 + steps // saving.milestone_steps) + 4 + 4)
         disk += label_bytes * len(fit["data"].get("valid_labels", []))
-        flops = _typical_flops(config, data) / TYPICAL_SECONDS * data["batch_seconds"] * steps
+        typical = _typical_flops(network, data, find_task(stage.task or DEFAULT_TASK).sees_masked_frames)
+        flops = typical / TYPICAL_SECONDS * data["batch_seconds"] * steps
         gpu_hours[stage.name] = max(flops / (sustained_tflops * 1e12), steps * SHORTEST_UPDATE_SECONDS) / 3600
     seconds = {each.location: each.seconds for each in inputs}
     labelled = sum(seconds[call["corpus"]] for stage in plan.stages if stage.kind == "label" for call in stage.calls)
@@ -63,19 +65,25 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
             f"in each checkpoint kept. GPU-hours: the arithmetic of training on {TYPICAL_SECONDS} s utterances "
             f"at {sustained_tflops:g} TFLOP/s per GPU, and labelling at {LABELLING_RATE:,} times real time. "
             "The defaults were measured on one H100, and are assumed of your GPUs unless the site's "
-            "sustained_tflops has what `hubert doctor` measures. Clustering and validation are left out."
-            + " The autoencoder is counted up to trainer.max_steps, and should end sooner."
-            * bool(plan.recipe.autoencoder)
+            "sustained_tflops has what `hubert doctor` measures. Clustering, validation and any teacher are left out."
+            + (
+                " The autoencoder is counted up to trainer.max_steps, and should end sooner."
+                if plan.recipe.autoencoder
+                else ""
+            )
         ),
     }
 
 
-def _typical_flops(config: Shape, data: dict[str, Any]) -> float:
-    if isinstance(config, AutoencoderConfig):
-        return config.training_flops() * SHORT_RATE * TYPICAL_SECONDS
+def _typical_flops(network: Encoder | Autoencoder, data: dict[str, Any], computes_masked: bool) -> float:
+    if isinstance(network, Autoencoder):
+        return network.encoder.config.training_flops() * SHORT_RATE * TYPICAL_SECONDS
+    config = network.config
     audio, rate, sees = torch.zeros(TYPICAL_SECONDS * SAMPLE_RATE), config.input_spec.frame_rate, config.input_spec.sees
     frames = count_frames(len(audio), rate)
-    mask = span_mask(frames, data["mask_probability"], data["mask_span"], np.random.default_rng(0))
+    mask = span_mask(frames, data.get("mask_probability", 0), data.get("mask_span", 1), np.random.default_rng(0))
     clip = Clip(audio, torch.zeros(frames, MOUTH_SIZE, MOUTH_SIZE, dtype=torch.uint8) if sees else None)
     audio_mask = mask if data.get("masking") == "inputs" else None
-    return training_flops(config, Pack.of([clip], mask, rate=rate, audio_mask=audio_mask))
+    return training_flops(
+        network, Pack.of([clip], mask, rate=rate, audio_mask=audio_mask, computes_masked=computes_masked)
+    )

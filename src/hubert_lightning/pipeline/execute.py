@@ -1,6 +1,5 @@
 """Running one stage."""
 
-import json
 import logging
 import signal
 import traceback
@@ -110,13 +109,10 @@ def _call(
 
             return evaluate_stage(**arguments)
         case "train":
-            from hubert_lightning.tasks.lightning_cli import run_lightning
+            from hubert_lightning.fit.lightning_cli import fit
 
             wandb = {"group": run.group, "name": stage.name}
-            run_lightning(
-                "fit",
-                [f"--config={json.dumps(merged({'trainer': {'wandb': wandb}}, arguments, {'trainer': resources}))}"],
-            )
+            fit(merged({"trainer": {"wandb": wandb}}, arguments, {"trainer": resources}))
             return {}
         case "report":
             from hubert_lightning.report.report import report

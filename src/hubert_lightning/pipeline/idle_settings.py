@@ -5,7 +5,8 @@ from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.inputs import Input
 from hubert_lightning.pipeline.recipe import Preparation, Recipe
-from hubert_lightning.units.features import BUILT_IN
+from hubert_lightning.settings.classes import name_of
+from hubert_lightning.units.features import is_model
 
 
 def require_effect(recipe: Recipe, inputs: list[Input], train: list[Input], autoencoder_train: list[Input]) -> None:
@@ -16,8 +17,10 @@ def require_effect(recipe: Recipe, inputs: list[Input], train: list[Input], auto
         _require_choice(recipe.autoencoder.sampling, autoencoder_train, "autoencoder.sampling")
     targets = [each for own in recipe.rounds.values() if not isinstance(own.targets, str) for each in own.targets]
     for units in (*targets, *recipe.scored.values()):
-        if units.features in BUILT_IN and units.precision == "bf16":
-            raise UserError(f"Units of {units.features} are always made in float32. Leave out their `precision`.")
+        if not is_model(units.features) and units.precision == "bf16":
+            raise UserError(
+                f"Units of {name_of(units.features)} are always made in float32. Leave out their `precision`."
+            )
 
 
 def _require_prepared_so(wanted: Preparation, corpora: list[Corpus]) -> None:
@@ -41,5 +44,7 @@ def _require_choice(sampling: Sampling, train: list[Input], place: str) -> None:
         if len({language for each in train for language in each.languages}) == 1:
             raise UserError(f"{place} has no effect, as all the audio is in one language. Leave it out.")
     elif sampling != Sampling() and len(train) == 1:
-        remedy = "Leave it out" + f", or balance its languages with --{place}.by=language" * (not sampling.weights)
+        remedy = "Leave it out"
+        if not sampling.weights:
+            remedy += f", or balance its languages with --{place}.by=language"
         raise UserError(f"{place} balances several corpora, and there is one. {remedy}.")

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hubert_lightning.errors import UserError
+from hubert_lightning.fit.idle import idle_settings, overruled, refuse_idle
 from hubert_lightning.pipeline.named_models import Shape
 from hubert_lightning.pipeline.recipe import Recipe
-from hubert_lightning.tasks.idle import idle_settings, overruled, refuse_idle
-from hubert_lightning.tasks.recognition import frozen_steps
+from hubert_lightning.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -15,6 +14,7 @@ class Training:
     place: str
     """Of its own settings in a recipe: rounds.NAME, finetune or autoencoder."""
     settings: dict[str, Any]
+    task: Task
     encoder: Shape
     """As it will be built."""
     has_begun: bool
@@ -26,17 +26,10 @@ def require_training_effect(recipe: Recipe, stages: list[Training]) -> None:
     groups = [(f"{stage.place}.", [stage]) for stage in stages] + [("", shared)]
     for prefix, group in groups:
         if group and not any(stage.has_begun for stage in group):
-            idle = [idle_settings("fit", stage.settings, stage.encoder) for stage in group]
+            idle = [idle_settings("fit", stage.settings, stage.task, stage.encoder) for stage in group]
             refuse_idle(recipe.overridden, _in_all(idle, prefix))
-            contradicted = [overruled(stage.settings["model"], stage.encoder) for stage in group]
+            contradicted = [overruled(stage.task, stage.encoder) for stage in group]
             refuse_idle(recipe.written, _in_all(contradicted, prefix))
-    for stage in stages:
-        if stage.place == "finetune" and not stage.has_begun:
-            model = stage.settings["model"]
-            try:
-                frozen_steps(model["freeze_steps"], model["freeze_share"], stage.settings["trainer"]["max_steps"])
-            except UserError as error:
-                raise UserError(f"finetune: {error}") from None
 
 
 def _in_all(reasons: list[dict[str, str]], prefix: str) -> dict[str, str]:

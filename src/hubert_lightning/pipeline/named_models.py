@@ -3,13 +3,14 @@
 from functools import cache
 from pathlib import Path
 
-from hubert_lightning.checkpoint.format import AUTOENCODER, MODEL_FILE
+from hubert_lightning.checkpoint.format import MODEL_FILE
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.loading import load_network
+from hubert_lightning.interop.loading import load_network, open_model
 from hubert_lightning.models.autoencoder import AutoencoderConfig
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.pipeline.recipe import TEACHER, Recipe
-from hubert_lightning.units.features import weights_fingerprint
+from hubert_lightning.runs.stages import AUTOENCODER
+from hubert_lightning.units.features.of_model import weights_fingerprint
 
 Shape = EncoderConfig | AutoencoderConfig
 
@@ -17,8 +18,9 @@ Shape = EncoderConfig | AutoencoderConfig
 class NamedModels:
     def __init__(self, recipe: Recipe, teacher: str | None) -> None:
         self.teacher, self.uses_teacher = teacher, False
-        self.own = [*[AUTOENCODER] * bool(recipe.autoencoder), *recipe.rounds]
+        self.own = [AUTOENCODER, *recipe.rounds] if recipe.autoencoder else list(recipe.rounds)
         self.planned: dict[str, Shape] = {}  # by training stage, for later stages and for estimates
+        self.planned_codebooks: dict[str, list[int]] = {}  # likewise, the layers for which its task learns one
         self._inspect = cache(_inspect)
 
     def find(self, name: str) -> tuple[str, Shape, str]:
@@ -35,6 +37,11 @@ class NamedModels:
             name, self.uses_teacher = self.teacher, True
         location = str(Path(name).resolve()) if Path(name).exists() else name
         return location, *self._inspect(name)
+
+    def codebook_layers(self, name: str) -> list[int]:
+        if f"{name}.train" in self.planned_codebooks:
+            return self.planned_codebooks[f"{name}.train"]
+        return list(open_model(self.find(name)[0]).codebooks)
 
     def find_encoder(self, name: str) -> tuple[str, EncoderConfig, str]:
         location, shape, identity = self.find(name)

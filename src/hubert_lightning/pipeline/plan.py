@@ -5,21 +5,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from hubert_lightning.checkpoint.format import AUTOENCODER, MODEL_FILE
+from hubert_lightning.checkpoint.format import MODEL_FILE
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.corpus.writer import RECEIPTS_FOLDER, SETTINGS_FILE
 from hubert_lightning.data.noise import Noise
-from hubert_lightning.data.packed import SPEED_SETTINGS as DATA_SPEED_SETTINGS
 from hubert_lightning.data.packed import listed, packs_per_update
-from hubert_lightning.data.units import require_masking
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.evaluation.alignments import read_alignments
 from hubert_lightning.evaluation.pieces import has_phones
-from hubert_lightning.models.autoencoder import AutoencoderConfig
+from hubert_lightning.fit.parsing import parse_fit_settings, task_of
 from hubert_lightning.models.config import EncoderConfig
-from hubert_lightning.models.predictor import ObjectiveConfig
 from hubert_lightning.pipeline.idle_settings import require_effect
 from hubert_lightning.pipeline.idle_training import Training, require_training_effect
 from hubert_lightning.pipeline.inputs import Input, apart_from, open_input, open_inputs, renamed
@@ -33,19 +30,21 @@ from hubert_lightning.pipeline.recipe import (
     Recipe,
     Units,
 )
-from hubert_lightning.runs.stages import REPORT_FILE, Stage
+from hubert_lightning.runs.stages import AUTOENCODER, REPORT_FILE, Stage
+from hubert_lightning.settings.classes import import_named, name_of
+from hubert_lightning.settings.deciding import decides, deciding
 from hubert_lightning.settings.reading import find_settings, merged, read_settings
-from hubert_lightning.tasks.base import SPEED_SETTINGS
-from hubert_lightning.tasks.lightning_cli import parse_fit_settings, task_of
-from hubert_lightning.units.features import BUILT_IN, context_reach, open_features
+from hubert_lightning.units.features import is_model, open_features, require_learned_codebook
+from hubert_lightning.units.features.base import context_reach
 
 PRESET_HOURS = {"10min": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
 LIP_PRESET_HOURS = {"lips-30h": 30, "lips-433h": 433}
-TRAINER_RESULT_SETTINGS = ("max_steps", "gradient_clip_val")
 MANAGED = {"data": ("train", "valid", "train_labels", "valid_labels", "sampling"), "trainer": ("default_root_dir",)}
 
 
 class Plan:
+    """The stages of a run, each with the arguments of its calls and the settings that decide its result."""
+
     def __init__(
         self, recipe: Recipe, train: list[str], valid: str, phones: Path | None, teacher: str | None, begun: list[Stage]
     ) -> None:
@@ -82,7 +81,7 @@ class Plan:
         if recipe.autoencoder and not recipe.autoencoder.train:
             held_out.append(autoencoder_valid)
         parts = {AUTOENCODER: recipe.autoencoder, "finetune": recipe.finetune}
-        users = {_part(stage) for stage in begun} - {name for name, part in parts.items() if part and part.train}
+        users = {stage.part for stage in begun} - {name for name, part in parts.items() if part and part.train}
         self.train = self._apart(self._whole_train, held_out, self.preparation, *users)
 
         self._prepare("prepare", [*self.train, self.valid])
@@ -108,7 +107,7 @@ class Plan:
 
     def _apart(self, train: list[Input], valid: list[Input], preparation: Preparation, *users: str) -> list[Input]:
         """`users` are the rounds and other parts of the run that read this training audio."""
-        begun = [stage for stage in self.begun if _part(stage) in users]
+        begun = [stage for stage in self.begun if stage.part in users]
         distinct = {each.name: each for each in valid}.values()
         return [apart_from(each, distinct, preparation, begun) for each in train]
 
@@ -116,20 +115,20 @@ class Plan:
         recipe = self.recipe
         units = [*recipe.scored.values()]
         units += [each for own in recipe.rounds.values() if not isinstance(own.targets, str) for each in own.targets]
-        models = [parse_fit_settings(each.fit, f"{name}.train").model.as_dict() for name, each in recipe.rounds.items()]
+        models = [parse_fit_settings(each.fit, f"{name}.train").model for name, each in recipe.rounds.items()]
+        starts = [model.get("init_from") for model in models]
+        shapes = [model.encoder.as_dict() for model in models if not model.get("init_from")]
         if recipe.finetune:
-            model = {"init_from": [TEACHER, *recipe.rounds][-1]} | recipe.finetune.model
-            models.append(parse_fit_settings({"task": "ctc", "model": model}, "finetune").model.as_dict())
-        names = {each.features for each in units} | {model["init_from"] for model in models}
-        frontends = {model["encoder"]["frontend"] for model in models if not model["init_from"]}
-        others = [self.models.find(name)[1] for name in names if name and name not in (*BUILT_IN, *self.models.own)]
-        if recipe.finetune and not recipe.rounds and recipe.finetune.model.get("streams") == "audio":
-            return False
-        return (
-            "hog" in names
-            or bool(frontends & {"video", "audio-visual"})
-            or any(each.input_spec.sees for each in others)
-        )
+            if not recipe.rounds and recipe.finetune.model.get("streams") == "audio":
+                return False
+            starts.append(recipe.finetune.model.get("init_from", [TEACHER, *recipe.rounds][-1]))
+            if not starts[-1]:
+                shapes.append(recipe.finetune.model.get("encoder", {}))
+        specs = [EncoderConfig(frontend=shape.get("frontend", "waveform")).input_spec for shape in shapes]
+        specs += [open_features(each.features, None, False).input_spec for each in units if not is_model(each.features)]
+        named = [*filter(None, starts), *(name_of(each.features) for each in units if is_model(each.features))]
+        specs += [self.models.find(name)[1].input_spec for name in named if name not in self.models.own]
+        return any(spec.sees for spec in specs)
 
     def _prepare(self, name: str, inputs: list[Input]) -> None:
         self.inputs += inputs
@@ -161,16 +160,15 @@ class Plan:
         self._train(AUTOENCODER, f"{AUTOENCODER}.train", fit, train, valid, {"sampling": asdict(sampling)})
 
     def _round(self, name: str, targets: list[Units] | str, fit: dict[str, Any]) -> None:
-        labelled = [*self.train, self.valid]
-        folders = self._unit_folders[targets] if isinstance(targets, str) else self._units(name, targets, labelled)
-        self._unit_folders[name] = folders
-        labels = {
-            f"{split}_labels": [f"{folder}/labels/{each.name}" for each in inputs for folder in folders]
-            for split, inputs in (("train", self.train), ("valid", [self.valid]))
-        }
-        self._train(
-            name, f"{name}.train", fit, self.train, self.valid, labels | {"sampling": asdict(self.recipe.sampling)}
-        )
+        data: dict[str, Any] = {}
+        if targets:
+            labelled = [*self.train, self.valid]
+            folders = self._unit_folders[targets] if isinstance(targets, str) else self._units(name, targets, labelled)
+            self._unit_folders[name] = folders
+            for split, inputs in (("train", self.train), ("valid", [self.valid])):
+                data[f"{split}_labels"] = [f"{folder}/labels/{each.name}" for each in inputs for folder in folders]
+        data["sampling"] = asdict(self.recipe.sampling)
+        self._train(name, f"{name}.train", fit, self.train, self.valid, data)
 
     def _units(self, name: str, targets: list[Units], labelled: list[Input]) -> list[str]:
         """Cluster, label and score. Returns the folder of each set of units."""
@@ -181,8 +179,11 @@ class Plan:
             call = units.arguments | {"sampling": asdict(self.recipe.sampling)}
             identity = dict(call)
             shape = None
-            if units.features not in BUILT_IN:
-                call["features"], shape, identity["features"] = self.models.find(units.features)
+            if is_model(units.features):
+                call["features"], shape, identity["features"] = self.models.find(name_of(units.features))
+            if units.choose_quantizer()[0].is_learned_by_model:
+                layers = self.models.codebook_layers(name_of(units.features)) if shape else []
+                require_learned_codebook(name_of(units.features), layers, units.layer)
             _require_suitable(units, shape)
             if units.layer == "best":
                 if not self.phones:
@@ -207,7 +208,7 @@ class Plan:
         self.stages.append(Stage(f"{name}.label", "label", calls, outputs, {"valid": self.valid.fingerprint}, traces))
 
         calls = [
-            {"folder": folder, "features": units.features, "phones": self.phones}
+            {"folder": folder, "features": name_of(units.features), "phones": self.phones}
             for folder, units in zip(folders, targets, strict=True)
         ]
         outputs = [f"{folder}/quality.json" for folder in folders]
@@ -237,20 +238,19 @@ class Plan:
             hours = sum(each.seconds for each in train) / 3600
             preset = _nearest_preset(hours, self.models.find_encoder(start)[1] if start else EncoderConfig())
         own = {section: getattr(finetuning, section) for section in FIT_SECTIONS}
-        fit = merged(read_settings(find_settings(preset, ["finetune"])), self._free_settings(), own)
-        fit = merged(fit, {"model": {"init_from": start}})
+        path = find_settings(preset, ["finetune"])
+        fit = merged({"task": "ctc"}, read_settings(path), self._free_settings(), own, {"model": {"init_from": start}})
+        fit["task"] = finetuning.task or fit["task"]
+        import_named(fit, path.parent)
         data = {"sampling": asdict(self.recipe.sampling)} if not finetuning.train else {}
-        self._train("finetune", "finetune", fit | {"task": "ctc"}, train, valid, data)
+        self._train("finetune", "finetune", fit, train, valid, data)
 
     def _free_settings(self) -> dict[str, Any]:
         """Those of the whole run's settings that cannot change a result. They apply beyond the rounds too."""
-        shared = self.recipe.shared
-        free = {
-            "data": DATA_SPEED_SETTINGS,
-            "model": SPEED_SETTINGS,
-            "trainer": set(shared["trainer"]) - set(TRAINER_RESULT_SETTINGS),
-        }
-        return {name: {key: value for key, value in shared[name].items() if key in free[name]} for name in FIT_SECTIONS}
+        free = {}
+        for section, settings in self.recipe.shared.items():
+            free[section] = {name: value for name, value in settings.items() if not decides(section, name)}
+        return free
 
     def _train(
         self, folder: str, name: str, fit: dict[str, Any], train: list[Input], valid: Input, data: dict[str, Any]
@@ -262,32 +262,26 @@ class Plan:
         parsed = namespace.as_dict()
         packs_per_update(parsed["data"]["batch_seconds"], parsed["data"]["pack_seconds"])
         require_seed(parsed["data"]["seed"])
-        settings: dict[str, Any] = {
-            "model": {key: value for key, value in parsed["model"].items() if key not in SPEED_SETTINGS},
-            "data": {
-                key: value
-                for key, value in parsed["data"].items()
-                if key not in (*DATA_SPEED_SETTINGS, *MANAGED["data"])
-            },
-            "trainer": {key: parsed["trainer"][key] for key in TRAINER_RESULT_SETTINGS},
-            "train": [each.fingerprint for each in train],
-        }
-        encoder: Shape = (AutoencoderConfig if folder == AUTOENCODER else EncoderConfig)(**parsed["model"]["encoder"])
+        settings: dict[str, Any] = {section: deciding(section, parsed[section]) for section in FIT_SECTIONS}
+        settings["data"] = {key: value for key, value in settings["data"].items() if key not in MANAGED["data"]}
+        settings["train"] = [each.fingerprint for each in train]
         if folder == AUTOENCODER:  # its validation audio steers it
-            settings["valid"] = valid.fingerprint
-            settings["sampling"] = data["sampling"]
-        if start := parsed["model"].get("init_from"):
-            location, encoder, settings["model"]["init_from"] = self.models.find_encoder(start)
+            settings |= {"valid": valid.fingerprint, "sampling": data["sampling"]}
+        task, start = task_of(namespace), None
+        if named := parsed["model"].get("init_from"):
+            location, start, settings["model"]["init_from"] = self.models.find_encoder(named)
             fit = merged(fit, {"model": {"init_from": location}})
-        self.models.planned[name] = encoder
-        if isinstance(encoder, EncoderConfig):
-            _require_trainable(encoder, parsed, len(data.get("valid_labels", ())))
-        real = task_of(namespace).encoder_shape(encoder if start else None)
-        is_round = folder in self.recipe.rounds
-        if start and is_round:  # the size's shape is for rounds that start afresh
-            fit = merged(fit, {"model": {"encoder": asdict(real)}})
-        has_begun = any(stage.name == name for stage in self.begun)
-        self._trainings.append(Training(f"rounds.{folder}" if is_round else folder, parsed, real, has_begun))
+        encoder = task.encoder_shape(start)
+        self.models.planned[name], self.models.planned_codebooks[name] = encoder, task.codebook_layers(encoder)
+        is_round, has_begun = folder in self.recipe.rounds, any(stage.name == name for stage in self.begun)
+        if not has_begun:
+            try:
+                task.check(encoder, parsed["data"], len(data.get("valid_labels", ())), parsed["trainer"]["max_steps"])
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from None
+        if is_round and (start or task.overruled(encoder)):  # a size serves many rounds, and this one's shape differs
+            fit["model"] = fit["model"] | {"encoder": asdict(encoder)}
+        self._trainings.append(Training(f"rounds.{folder}" if is_round else folder, parsed, task, encoder, has_begun))
         for key in ("noise", "overlap"):
             if sounds := Noise(**parsed["data"][key]).corpus:
                 data[key] = {"corpus": sounds if is_url(sounds) else str(Path(sounds).resolve())}
@@ -305,22 +299,10 @@ class Plan:
         self.stages.append(Stage(name, "train", [fit], outputs, settings, traces, facts))
 
 
-def _part(stage: Stage) -> str:
-    return stage.name.partition(".")[0]
-
-
-def _require_trainable(encoder: EncoderConfig, fit: dict[str, Any], label_sets: int) -> None:
-    if label_sets:
-        ObjectiveConfig(**fit["model"]["objective"]).head_places(label_sets, encoder)
-        require_masking(fit["data"]["masking"], encoder.input_spec)
-    else:
-        replace(encoder, streams=encoder.narrowed_to(fit["model"]["streams"]))
-
-
 def _require_suitable(units: Units, model: Shape | None) -> None:
     """Check the layer and the context against the features."""
     if isinstance(model, EncoderConfig) == (units.layer is None):
-        raise UserError(f"Units of {units.features} need {'a' if units.layer is None else 'no'} `layer`.")
+        raise UserError(f"Units of {name_of(units.features)} need {'a' if units.layer is None else 'no'} `layer`.")
     if isinstance(model, EncoderConfig):
         context_reach(units.context, model.input_spec.frame_rate)
         if isinstance(units.layer, int):

@@ -6,14 +6,20 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from hubert_lightning.checkpoint.format import AUTOENCODER
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.errors import UserError
+from hubert_lightning.fit.parsing import size_for_task
 from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.prepare.prepare import MAX_REJECT_SHARE, require_options
+from hubert_lightning.runs.stages import AUTOENCODER
+from hubert_lightning.settings.classes import Choice, import_named
 from hubert_lightning.settings.reading import build, find_settings, leaves, merged, read_settings
-from hubert_lightning.units.cluster import choose_quantizer, quantizer_settings, require_sample
+from hubert_lightning.tasks import DEFAULT_TASK
+from hubert_lightning.tasks.base import find_task
+from hubert_lightning.units.choosing import choose_quantizer
+from hubert_lightning.units.cluster import require_sample
 from hubert_lightning.units.features import BUILT_IN
+from hubert_lightning.units.quantizer import Quantizer
 
 TEACHER = "teacher"
 FIT_SECTIONS = ("model", "data", "trainer")
@@ -25,8 +31,8 @@ SWEPT = {"clusters": "k{}", "lattice": "{}", "context": "context{}"}  # and how 
 class Units:
     """The settings of `hubert cluster`."""
 
-    features: str = "mfcc"
-    """mfcc, gammatone, hog, `teacher`, `autoencoder`, the name of an earlier round, or any model."""
+    features: Choice = "mfcc"
+    """mfcc, gammatone, hog, `teacher`, `autoencoder`, the name of an earlier round, any model, or a class path."""
     layer: int | Literal["best"] | None = None
     clusters: int | None = None
     sample: float | Literal["all"] = 10.0
@@ -37,16 +43,19 @@ class Units:
     lattice: str | None = None
     radius: float | None = None
     context: int = 0
+    quantizer: Choice | None = None
 
     def __post_init__(self) -> None:
         require_sample(self.sample)
-        choose_quantizer(self.clusters, self.lattice, self.radius, self.iterations, self.seed)
+        self.choose_quantizer()
+
+    def choose_quantizer(self) -> tuple[Quantizer, dict[str, Any]]:
+        return choose_quantizer(self.quantizer, self.clusters, self.lattice, self.radius, self.iterations, self.seed)
 
     @property
     def arguments(self) -> dict[str, Any]:
         """With the quantizer's defaults filled in."""
-        quantizer = choose_quantizer(self.clusters, self.lattice, self.radius, self.iterations, self.seed)
-        return asdict(self) | quantizer_settings(quantizer)
+        return asdict(self) | self.choose_quantizer()[1]
 
 
 @dataclass(frozen=True)
@@ -68,14 +77,17 @@ class Preparation:
 @dataclass(frozen=True)
 class Round:
     targets: list[Units] | str
-    """Or the name of an earlier round, to share its units."""
+    """Or the name of an earlier round, to share its units. There are none if its task needs no labels."""
     fit: dict[str, Any]
+    """The settings of `hubert fit`."""
 
 
 @dataclass(frozen=True)
 class Finetuning:
     preset: str = "auto"
     """A name in conf/finetune or a file. `auto` goes by the hours of audio and the model's size."""
+    task: str | None = None
+    """By default the preset's, which is ctc unless it says otherwise."""
     train: str | None = None
     """The transcribed source. By default the run's own."""
     valid: str | None = None
@@ -101,6 +113,8 @@ Section = TypeVar("Section", Finetuning, AutoencoderTraining)
 
 @dataclass(frozen=True)
 class Recipe:
+    """A recipe's file with the overrides applied, and its names and types checked."""
+
     autoencoder: AutoencoderTraining | None
     rounds: dict[str, Round]
     scored: dict[str, Units]
@@ -119,25 +133,36 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     """A round's settings are the size's, then the recipe's, then its own, and then the overrides in the same order."""
     path = find_settings(name, ["recipes"])
     written = read_settings(path)
-    known = ("size", AUTOENCODER, "rounds", "scored", "finetune", "prepare", "sampling", *FIT_SECTIONS)
+    known = ("size", "task", AUTOENCODER, "rounds", "scored", "finetune", "prepare", "sampling", *FIT_SECTIONS)
     _require_known(written, known, path)
     _require_known(overrides, known, "The command line")
     both = merged(written, overrides)
+    import_named(both, path.parent)
     written_rounds, round_overrides = _section(written, "rounds"), _section(overrides, "rounds")
     if unknown := set(round_overrides) - set(written_rounds):
         raise UserError(f"{name} has no round {unknown.pop()}. Its rounds are: {', '.join(written_rounds)}.")
     rounds: dict[str, Round] = {}
     removed = [key for key, value in round_overrides.items() if value is None]
-    if "size" in both and not written_rounds:
-        raise UserError(f"`size` is what rounds start from, and {name} has none. Remove it.")
+    for setting in ("size", "task"):
+        if setting in both and not written_rounds:
+            raise UserError(f"`{setting}` is for rounds, and {name} has none. Remove it.")
     for key in (key for key in written_rounds if key not in removed):
         own, changes = _section(written_rounds, key), _section(round_overrides, key)
         for settings in (own, changes):
-            _require_known(settings, ("size", "targets", *FIT_SECTIONS), f"rounds.{key}")
+            _require_known(settings, ("size", "task", "targets", *FIT_SECTIONS), f"rounds.{key}")
         size = _read_size(changes.get("size", own.get("size", both.get("size", "base"))), path.parent)
-        layers = (size, written, own, overrides, changes)
+        task = merged({"task": DEFAULT_TASK}, size, written, own, overrides, changes)["task"]
+        layers = (size_for_task(size, task), written, own, overrides, changes)
         fit = {section: merged(*(_section(layer, section) for layer in layers)) for section in FIT_SECTIONS}
-        rounds[key] = Round(_targets(key, own.get("targets", {}), changes.get("targets", {}), list(rounds)), fit)
+        if task != DEFAULT_TASK:
+            fit["task"] = task
+        if find_task(task).data_class.needs_labels:
+            labelled = [earlier for earlier, each in rounds.items() if each.targets]
+            rounds[key] = Round(_targets(key, own.get("targets", {}), changes.get("targets", {}), labelled), fit)
+        elif changes.get("targets", own.get("targets")):
+            raise UserError(f"rounds.{key} has targets, and {task} needs no labels. Add --rounds.{key}.targets=null.")
+        else:
+            rounds[key] = Round([], fit)
     _require_removable(written, overrides)
     scored = _scored(_section(both, "scored"), rounds)
     for key in (*rounds, *scored):
@@ -178,9 +203,8 @@ def _read_size(size: Any, beside: Path) -> dict[str, Any]:
         raise UserError(f"`size` is {found}. Give a name such as base or small, or a file, or leave the setting out.")
     path = find_settings(size, ["models"], beside)
     settings = read_settings(path)
-    _require_known(
-        {name: value for name, value in settings.items() if (name, value) != ("task", "pretrain")}, FIT_SECTIONS, path
-    )
+    _require_known(settings, ("task", *FIT_SECTIONS), path)
+    import_named(settings, path.parent)
     return settings
 
 
@@ -220,7 +244,7 @@ def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[U
         raise UserError(
             f"rounds.{key}.targets must be settings such as {{features: mfcc}}, a list of them, or an earlier round."
         )
-    return [build(Units, each | changed, f"rounds.{key}.targets") for each in targets]
+    return [build(Units, merged(each, changed), f"rounds.{key}.targets") for each in targets]
 
 
 def _scored(entries: dict[str, Any], rounds: dict[str, Round]) -> dict[str, Units]:
@@ -230,7 +254,7 @@ def _scored(entries: dict[str, Any], rounds: dict[str, Round]) -> dict[str, Unit
         settings = dict(_section(entries, key))
         if "like" in settings:
             settings = _like(settings.pop("like"), rounds, f"scored.{key}") | settings
-            if settings["layer"] is None and settings["features"] in rounds:  # it has no layer to compare
+            if settings["layer"] is None and settings["features"] in list(rounds):  # it has no layer to compare
                 continue
         swept = {name: settings[name] for name in SWEPT if settings.get(name) and isinstance(settings[name], list)}
         for values in itertools.product(*swept.values()):
@@ -247,6 +271,8 @@ def _like(name: Any, rounds: dict[str, Round], place: str) -> dict[str, Any]:
     if not isinstance(name, str) or name not in rounds:
         raise UserError(f"{place} is to be like {name}, which is not a round. Name one, or add --{place}=null.")
     targets = rounds[name].targets
+    if not targets:
+        raise UserError(f"{place} is to be like {name}, which has no targets. Spell its settings out.")
     return _like(targets, rounds, place) if isinstance(targets, str) else asdict(targets[0])
 
 

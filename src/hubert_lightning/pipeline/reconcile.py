@@ -6,7 +6,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.execute import ERROR_FILE
 from hubert_lightning.pipeline.inputs import Input
 from hubert_lightning.prepare.prepare import require_same_source
-from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.runs.stages import FINETUNE, Run, Stage
 from hubert_lightning.settings.resume_guard import require_same_settings
 from hubert_lightning.system.files import read_json, write_json
 
@@ -26,7 +26,7 @@ def reconcile(before: Run, begun: list[Stage], planned: Run) -> list[str]:
         else:
             try:
                 require_same_settings(place, stage.settings, wanted[stage.name].settings)
-                require_same_settings(place, _sampling(stage), _sampling(wanted[stage.name]))
+                require_same_settings(place, _beside_settings(stage), _beside_settings(wanted[stage.name]))
             except UserError as error:
                 raise UserError(f"{error} Or {remedy}.") from None
             changed = planned.changed_input(wanted[stage.name], before.made_from(stage))
@@ -36,9 +36,11 @@ def reconcile(before: Run, begun: list[Stage], planned: Run) -> list[str]:
     return stale
 
 
-def _sampling(stage: Stage) -> dict[str, object]:
-    """Other stages have it in their own settings, or in their clustering's."""
-    return {"sampling": stage.calls[0]["data"].get("sampling")} if stage.task == "ctc" else {}
+def _beside_settings(stage: Stage) -> dict[str, object]:
+    """What decides a result and stands in the stage's call alone. Other stages' settings have the sampling."""
+    if stage.name == FINETUNE:
+        return {"task": stage.task, "sampling": stage.calls[0]["data"].get("sampling")}
+    return {"task": stage.task}
 
 
 def require_same_sources(folder: Path, inputs: list[Input], redone: list[Stage]) -> None:

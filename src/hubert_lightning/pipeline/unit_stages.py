@@ -37,13 +37,17 @@ def cluster_stage(
 def evaluate_stage(folder: str, features: str, phones: str | None) -> dict[str, Any]:
     remove_partials(Path(folder))
     settings, labels = read_header(Path(folder, "codebook.safetensors"))["settings"], LabelSet(f"{folder}/labels/valid")
+    if settings.get("quantizer") == "learned":
+        features += ", own codebook"
+    elif settings["features"]["standardize"]:
+        features += ", standardised"
     row = {
         "units": folder.removesuffix("/units"),
-        "features": features + ", standardised" * settings["features"]["standardize"],
+        "features": features,
         "layer": settings["features"].get("layer"),
         "context": settings.get("context") or None,
         "lattice": settings.get("lattice"),
-        "clusters": settings["clusters"],
+        "clusters": len(labels.counts),
         **{name: labels.header[name] for name in ("used_units", "entropy_bits")},
     }
     if phones:

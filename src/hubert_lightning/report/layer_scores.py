@@ -23,7 +23,7 @@ def layer_scores(run: Run, validation: Validation) -> dict[str, Rows]:
     chosen = _sweeps_that_chose_a_layer(run, validation.phones_fingerprint)
     scores = {}
     for stage in run.stages:
-        if stage.task == "pretrain" and run.is_done(stage):
+        if stage.trains_a_round and run.is_done(stage):
             name = Path(stage.outputs[0]).parent.name
             with validation.optional(f"The layers of {name} are not scored."):
                 scores[name] = chosen.pop(name, []) or _sweep(run, stage, validation)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hubert_lightning.checkpoint.format import AUTOENCODER
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.evaluation.quality import count_labels
@@ -19,7 +18,7 @@ from hubert_lightning.report.layer_scores import layer_scores
 from hubert_lightning.report.spectrogram import SECONDS, Tier, spectrogram
 from hubert_lightning.report.validation import Validation
 from hubert_lightning.runs.scores import results
-from hubert_lightning.runs.stages import REPORT_FILE, Run, Stage
+from hubert_lightning.runs.stages import AUTOENCODER, REPORT_FILE, Run, Stage
 from hubert_lightning.runs.usage import Lengths, Usage, leak_caution
 from hubert_lightning.system.files import atomic_write, read_json
 from hubert_lightning.units.kohonen import parse_lattice
@@ -201,15 +200,15 @@ def _training(run: Run, stage: Stage) -> str:
     targets = [Path(labels).parts[1] for labels in stage.calls[0]["data"].get("valid_labels", [])]
     transcripts = folder / "valid-transcripts.json"
     parts = [
-        page.panels(training_plots(folder, targets)),
+        page.panels(training_plots(folder, targets or ["its own"])),
         page.table(read_json(transcripts) if transcripts.exists() else [], TRANSCRIPT_COLUMNS),
     ]
-    if stage.task == AUTOENCODER:
+    if stage.part == AUTOENCODER:
         about = (
             "The loss is the mean squared error. Until back-propagation begins, it is that of the unrolled machines."
         )
         return page.section("Autoencoder", about, parts)
-    if not targets:
+    if not stage.trains_a_round:
         return page.section("Fine-tuning", "Errors and transcripts come from greedy decoding.", parts)
-    baseline = "The dashed line is the accuracy of always guessing the commonest unit."
+    baseline = "Any dashed line is the accuracy of always guessing the commonest unit."
     return page.section(f"Pre-training: {folder.name}", baseline, parts)

@@ -12,6 +12,7 @@ from hubert_lightning.system.files import RUN_FILE, read_json, require_format, w
 
 FORMAT_VERSION = 1
 REPORT_FILE, LAYERS_FILE = "report.html", "layers.json"
+AUTOENCODER, FINETUNE = "autoencoder", "finetune"  # the parts of a recipe that train, beside its rounds
 GONE = "gone"  # matches no fingerprint
 
 Kind = Literal["prepare", "cluster", "label", "evaluate", "train", "report"]
@@ -46,6 +47,15 @@ class Stage:
         return self.calls[0].get("task", "pretrain") if self.kind == "train" else None
 
     @property
+    def part(self) -> str:
+        """The round, or other part of the recipe, that it belongs to."""
+        return self.name.partition(".")[0]
+
+    @property
+    def trains_a_round(self) -> bool:
+        return self.kind == "train" and self.part not in (AUTOENCODER, FINETUNE)
+
+    @property
     def packs_per_update(self) -> int:
         return round(self.settings["data"]["batch_seconds"] / self.settings["data"]["pack_seconds"])
 
@@ -66,7 +76,7 @@ def _inputs(kind: Kind, call: dict[str, Any]) -> list[str]:
                 data.get("train_labels", []) + data.get("valid_labels", []),
             )
     # Any other model has its fingerprint among the settings.
-    models = [model] if model.endswith("/model.ckpt") and not Path(model).is_absolute() else []
+    models = [model] if str(model).endswith("/model.ckpt") and not Path(model).is_absolute() else []
     headers = [f"{each.rstrip('/')}/corpus.json" for each in corpora] + [f"{each}/labels.json" for each in labels]
     return headers + codebooks + models
 

@@ -12,7 +12,7 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
 from hubert_lightning.models.vocabulary import spell
 from hubert_lightning.prepare.catalog import MAX_UTTERANCE_SECONDS, Catalog
-from hubert_lightning.runs.stages import Stage
+from hubert_lightning.runs.stages import AUTOENCODER, Stage
 
 SHORT, LONG = "shorter than data.min_seconds", "longer than data.pack_seconds"
 UNTRANSCRIBED, CRAMPED = "with no transcript", "with too few frames for the transcript"
@@ -110,10 +110,10 @@ class Usage:
 
     def __str__(self) -> str:
         passes = f"{self.passes:,.0f}" if self.passes >= 10 else f"{self.passes:.2g}"
-        return (
-            f"{self.stage.name} trains on {'about ' * self.is_estimate}{duration(self.seconds)}, in "
-            f"{'up to ' * (self.stage.task == 'autoencoder')}{passes} passes. Left out: {self.reasons or 'nothing'}."
-        )
+        if self.stage.part == AUTOENCODER:  # it ends by itself
+            passes = f"up to {passes}"
+        audio = f"about {duration(self.seconds)}" if self.is_estimate else duration(self.seconds)
+        return f"{self.stage.name} trains on {audio}, in {passes} passes. Left out: {self.reasons or 'nothing'}."
 
     def _leave_out(self, reason: str, files: float, seconds: float) -> None:
         if files or seconds:
@@ -128,7 +128,7 @@ def leak_caution(stage: Stage) -> str:
 
 
 def count_files(files: float) -> str:
-    return f"{files:,.0f} file{'s' * (round(files) != 1)}"
+    return "1 file" if round(files) == 1 else f"{files:,.0f} files"
 
 
 def duration(seconds: float) -> str:
@@ -138,11 +138,11 @@ def duration(seconds: float) -> str:
 
 
 def _faults(stage: Stage, corpus: Lengths) -> dict[str, np.ndarray]:
-    """The rules of the DataModules' `trainable`."""
+    """The rules of the DataModules' `trainable`. They go by the settings, as a report imports no user's class."""
     data = stage.settings["data"]
-    if stage.task == "pretrain":
+    if "min_seconds" in data:
         return {SHORT: corpus.num_samples < data["min_seconds"] * SAMPLE_RATE}
-    if stage.task != "ctc":
+    if "symbols" not in data:
         return {}
     rate = stage.facts.get("frame_rate", FRAME_RATE)
     frames = count_frames(corpus.num_samples, rate)

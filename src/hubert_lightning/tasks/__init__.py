@@ -1,1 +1,9 @@
-"""LightningModules."""
+"""The LightningModules: one way of training to a file."""
+
+TASKS = {
+    "pretrain": "hubert_lightning.tasks.masked_prediction.MaskedPrediction",
+    "online": "hubert_lightning.tasks.online_clustering.OnlineClustering",
+    "ctc": "hubert_lightning.tasks.recognition.Recognition",
+    "autoencoder": "hubert_lightning.tasks.autoencoding.Autoencoding",
+}
+DEFAULT_TASK = "pretrain"

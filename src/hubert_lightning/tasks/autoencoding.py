@@ -1,12 +1,12 @@
 """Training the bottleneck autoencoder: a Boltzmann machine for each layer in turn, and then back-propagation."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from hubert_lightning.checkpoint.format import AUTOENCODER
+from hubert_lightning.data.shuffled import FrameData
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SHORT_RATE
 from hubert_lightning.kernels.gradients import with_zero_gradients
@@ -38,7 +38,10 @@ PAPER_SHAPE, PRETRAINING, SCHEDULE = AutoencoderConfig(), Pretraining(), Plateau
 
 
 class Autoencoding(Task):
-    name = AUTOENCODER
+    """Trains the bottleneck autoencoder, whose bottleneck then gives features to cluster."""
+
+    data_class = FrameData
+    stored_settings = ("encoder", "momentum")
 
     def __init__(
         self,
@@ -66,8 +69,6 @@ class Autoencoding(Task):
         self.learning_rate, self.momentum = learning_rate, momentum
         self.errors: list[float] = [] if pretraining.epochs else [1.0]  # standardised frames have a variance of 1
         """On the validation audio: at the end of pre-training, and after each epoch since."""
-        self.save_hyperparameters()
-        self.hparams.update(encoder=asdict(encoder), pretraining=asdict(pretraining), schedule=asdict(schedule))
 
     @property
     def description(self) -> dict[str, Any]:
@@ -76,6 +77,10 @@ class Autoencoding(Task):
     @property
     def pretraining_steps(self) -> int:
         return self.pretraining.epochs * (self.config.layers + 1) * (self.epoch_steps or 0)
+
+    def idle_settings(self) -> dict[str, str]:
+        names = ("pretraining.gaussian_rate", "pretraining.bernoulli_rate", "pretraining.weight_decay")
+        return {} if self.pretraining.epochs else dict.fromkeys(names, "model.pretraining.epochs is 0")
 
     def plan_epochs(self, trainer: Any, data: Any) -> None:
         self.epoch_steps = data.epoch_steps
@@ -97,11 +102,11 @@ class Autoencoding(Task):
         self.config, self.errors = AutoencoderConfig(**stored["encoder"]), stored["validation_errors"]
         if self.network is None:
             self.build()
-        if self._trainer is not None and self.trainer.state.fn == "fit":
+        if self.is_attached and self.trainer.state.fn == "fit":
             self.trainer.should_stop = self.schedule.has_ended(self.errors)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimizer = torch.optim.SGD(self.parameters(), momentum=self.momentum, fused=True)
+        self.scheduled = optimizer = torch.optim.SGD(self.parameters(), momentum=self.momentum, fused=True)
         for parameter in self.parameters():  # the fused step cannot start some buffers later than others
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return optimizer
@@ -135,7 +140,7 @@ class Autoencoding(Task):
         for parameter in self._idle_parameters():
             parameter.grad = None
         is_pretraining = self.machine_at(self.global_step) is not None
-        optimizer.param_groups[0]["weight_decay"] = self.pretraining.weight_decay * is_pretraining
+        optimizer.param_groups[0]["weight_decay"] = self.pretraining.weight_decay if is_pretraining else 0.0
         if self.global_step == self.pretraining_steps:  # a new objective
             for state in optimizer.state.values():
                 state["momentum_buffer"].zero_()
@@ -161,7 +166,7 @@ class Autoencoding(Task):
             log.info("Training ends: the validation error went from %.4f to %.4f", *self.errors[-2:])
             self.trainer.should_stop = True
 
-    def predict_step(self, batch: Any, batch_idx: int) -> None:
+    def predict_step(self, batch: Any, batch_idx: int) -> dict[str, str]:
         raise UserError("An autoencoder predicts no units. For its units, use `hubert cluster` and `hubert units`.")
 
     def _idle_parameters(self) -> list[torch.nn.Parameter]:

@@ -1,102 +1,77 @@
 """HuBERT pre-training."""
 
-import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from hubert_lightning.corpus.labels import unit_usage
 from hubert_lightning.data.batch import Batch, Recordings
+from hubert_lightning.data.units import UnitData
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.loading import load_encoder
-from hubert_lightning.models.config import TRAINING_SETTINGS, EncoderConfig
+from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.models.windows import map_frames
-from hubert_lightning.tasks.base import Task
-from hubert_lightning.training.optimizers import Optimizer, make_optimizer
-from hubert_lightning.training.schedules import rise_and_fall
+from hubert_lightning.tasks.self_supervised import SelfSupervised
 from hubert_lightning.training.totals import Sums
 
-log = logging.getLogger(__name__)
-
-SMOKE_STEPS = 100  # a shorter run only tries the machinery, and need not learn
-PATIENCE_STEPS = 5000  # a healthy model may predict one unit at first
 COLLAPSED_BITS = 0.5
 
 
-class MaskedPrediction(Task):
-    name = "pretrain"
+class MaskedPrediction(SelfSupervised):
+    """HuBERT: predict the units of masked frames, from labels that `hubert label` has made."""
 
-    def __init__(
-        self,
-        encoder: EncoderConfig = EncoderConfig(),
-        objective: ObjectiveConfig = ObjectiveConfig(),
-        init_from: str | None = None,
-        optimizer: Optimizer = "adam",
-        learning_rate: float = 5e-4,
-        warmup_share: float = 0.08,
-        weight_decay: float = 0.01,
-        clip_norm: float | None = 10.0,
-        compile: bool | None = None,
-        recompute: bool = False,
-    ) -> None:
+    data_class = UnitData
+    evaluation_settings = ("objective",)
+    stored_settings = (
+        *SelfSupervised.stored_settings,
+        *("objective.head", "objective.embedding_width", "objective.layers"),
+    )
+
+    def __init__(self, objective: ObjectiveConfig = ObjectiveConfig(), **kwargs: Any) -> None:
         """Predict the units of masked frames. The defaults are HuBERT base's.
 
         Args:
-            encoder: The encoder's shape.
             objective: The head and the terms of the loss.
-            init_from: A model whose encoder to start from. Of `encoder`, only the dropout rates, the warp and the
-                gradient scale may then differ from that model's. Heads and optimiser start afresh.
-            optimizer: AdamW, or Muon for the encoder's matrices and AdamW for the rest.
-            learning_rate: The peak rate.
-            warmup_share: The share of the updates over which the rate rises.
-            weight_decay: AdamW's decay.
-            clip_norm: The largest gradient norm.
-            compile: Whether to compile the layers, and on a GPU replay them as graphs. By default, only on a GPU.
-            recompute: Keep only each layer's input for the backward pass, which saves memory and takes longer.
         """
-        super().__init__(clip_norm, compile, recompute)
-        self.optimizer_kind = optimizer
-        self.encoder_config, self.objective, self.init_from = encoder, objective, init_from
-        self.learning_rate, self.warmup_share, self.weight_decay = learning_rate, warmup_share, weight_decay
+        super().__init__(**kwargs)
+        self.objective = objective
         self.targets: list[dict[str, Any]] = []
-        self.save_hyperparameters()
-        self.hparams.update(encoder=asdict(encoder), objective=asdict(objective))
+        """Each label set's codebook and number of units."""
 
     @property
     def description(self) -> dict[str, Any]:
         return {"objective": asdict(self.objective), "targets": self.targets}
 
-    def encoder_shape(self, start: EncoderConfig | None) -> EncoderConfig:
-        rates = {name: getattr(self.encoder_config, name) for name in TRAINING_SETTINGS}
-        return replace(start, **rates) if start else self.encoder_config
+    def check(self, encoder: EncoderConfig, data: dict[str, Any], label_sets: int, max_steps: int) -> None:
+        super().check(encoder, data, label_sets, max_steps)
+        self.objective.head_places(label_sets, encoder)
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = super().idle_settings()
+        if self.objective.head == "linear":
+            idle |= dict.fromkeys(("objective.embedding_width", "objective.temperature"), "the head is linear")
+        return idle
+
+    def make_network(self, encoder: Encoder) -> Predictor:
+        return Predictor(encoder, self.objective, [target["units"] for target in self.targets])
 
     def build(self) -> None:
-        if self.init_from:
-            start = load_encoder(self.init_from)
-            encoder = Encoder.from_weights(self.encoder_shape(start.config), start.state_dict()).train()
-            log.info("Starting from the encoder of %s. The heads, optimiser and step are new.", self.init_from)
-        else:
-            encoder = Encoder(self.encoder_config)
-        self._build(encoder, self.data.targets)
+        self.targets = self.data.targets
+        super().build()
 
     def rebuild(self, stored: dict[str, Any]) -> None:
-        if self._trainer is not None and self.data.targets and self.data.targets != stored["targets"]:
+        self.targets = stored["targets"]
+        super().rebuild(stored)
+
+    def serve_data(self) -> None:
+        if self.data.targets and self.data.targets != self.targets:
             raise UserError(
                 "The model was trained on the units of another codebook than these labels. "
                 "Use its own labels, or start from its encoder with model.init_from."
             )
-        if self.network is None:
-            self._build(Encoder(EncoderConfig(**stored["encoder"])), stored["targets"])
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [{"params": self.parameters()}]
-        return make_optimizer(self.optimizer_kind, self.network.encoder, groups, 1e-6, self.weight_decay)
-
-    def learning_rate_at(self, step: int) -> float:
-        return self.learning_rate * rise_and_fall(step, self.trainer.max_steps, self.warmup_share)
+        super().serve_data()
 
     def sums(self, batch: Batch) -> Sums:
         sums = self.network(batch.pack, batch.targets, score_unmasked=not self.training)
@@ -122,14 +97,13 @@ class MaskedPrediction(Task):
         return {name: float(value) for name, value in metrics.items()}
 
     def require_progress(self, metrics: dict[str, float]) -> None:
-        step, total = self.global_step, self.trainer.max_steps
-        if step < max(SMOKE_STEPS, min(total, max(PATIENCE_STEPS, self.warmup_share * total))):
+        if not self.should_have_learned:
             return
         accuracy, guessing = metrics["masked_accuracy"], metrics["commonest_unit_accuracy"]
         if metrics["predicted_entropy_bits"] < COLLAPSED_BITS and accuracy < guessing + 0.01:
             raise UserError(
-                f"Training has failed: after {step} updates the model predicts nearly always the same unit. It is "
-                f"right for {accuracy:.1%} of masked frames, and the commonest unit for {guessing:.1%}. "
+                f"Training has failed: after {self.global_step} updates the model predicts nearly always the same "
+                f"unit. It is right for {accuracy:.1%} of masked frames, and the commonest unit for {guessing:.1%}. "
                 f"Train again with a lower model.learning_rate or more trainer.max_steps, {self.afresh}."
             )
 
@@ -143,7 +117,3 @@ class MaskedPrediction(Task):
             lambda pack: self.network.likeliest_units(pack).cpu(), batch.clips, self.device, self.input_spec
         )
         return {name: " ".join(map(str, ids.tolist())) for name, ids in zip(batch.ids, predicted, strict=True)}
-
-    def _build(self, encoder: Encoder, targets: list[dict[str, Any]]) -> None:
-        self.targets = targets
-        self.network = Predictor(encoder, self.objective, [target["units"] for target in self.targets])

@@ -10,15 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from hubert_lightning.data.batch import Batch, Recordings
+from hubert_lightning.data.transcripts import TranscriptData
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.loading import load_encoder
-from hubert_lightning.models.config import EncoderConfig, Streams
+from hubert_lightning.models.config import TRAINING_SETTINGS, EncoderConfig, Streams
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.recognizer import Recognizer
 from hubert_lightning.models.vocabulary import Vocabulary
 from hubert_lightning.models.windows import map_frames
-from hubert_lightning.tasks.base import Task
-from hubert_lightning.training.optimizers import Optimizer, make_optimizer
+from hubert_lightning.settings.classes import Choice
+from hubert_lightning.tasks.encoder_task import EncoderTask
+from hubert_lightning.training.optimizers import is_our_optimizer
 from hubert_lightning.training.schedules import three_stages
 from hubert_lightning.training.totals import Sums
 
@@ -40,8 +41,13 @@ class Regularisation:
     frequency_warp: float = 0.0
 
 
-class Recognition(Task):
-    name = "ctc"
+class Recognition(EncoderTask):
+    """Fine-tunes an encoder with a CTC head, over the characters or phones of the training transcripts."""
+
+    data_class = TranscriptData
+    evaluation_settings = ("streams",)
+    stored_settings = (*EncoderTask.stored_settings, "regularisation", "frontend_grad_scale", "head_rate_scale")
+    adam_options = {"betas": (0.9, 0.98), "eps": 1e-8}  # noqa: RUF012
 
     def __init__(
         self,
@@ -53,7 +59,8 @@ class Recognition(Task):
         channel_mask_probability: float = 0.5,
         channel_mask_span: int = 64,
         freeze_steps: int | None = None,
-        optimizer: Optimizer = "adam",
+        optimizer: Choice = "adam",
+        scheduler: Choice | None = None,
         learning_rate: float = 5e-5,
         head_rate_scale: float = 1.0,
         warmup_share: float = 0.1,
@@ -76,36 +83,55 @@ class Recognition(Task):
             channel_mask_probability: The share of channels that would be zeroed if spans never overlapped.
             channel_mask_span: Channels in a zeroed span.
             freeze_steps: Updates in which only the head learns. It takes the place of freeze_share.
-            optimizer: AdamW, or Muon for the encoder's matrices and AdamW for the rest.
+            optimizer: adam (AdamW), muon (Muon for the encoder's matrices and AdamW for the rest), or any torch
+                optimiser, by its name or class path.
+            scheduler: A torch scheduler, stepped after each update, in place of the three stages.
             learning_rate: The peak rate.
             head_rate_scale: Multiplies it for the head. In a short run, a head that learns slowly lets the encoder
                 collapse to blanks.
             warmup_share: The share of the updates over which the rate rises.
             hold_share: The share for which it then stays at its peak, before it decays.
-            weight_decay: AdamW's decay.
+            weight_decay: The decay of adam and muon.
             clip_norm: The largest gradient norm.
             compile: Whether to compile the layers, and on a GPU replay them as graphs. By default, only on a GPU.
             recompute: Keep only each layer's input for the backward pass, which saves memory and takes longer.
             freeze_share: The share of the updates in which only the head learns. By default half, up to 10,000.
         """
-        super().__init__(clip_norm, compile, recompute)
+        super().__init__(
+            encoder, init_from, optimizer, scheduler, learning_rate, weight_decay, clip_norm, compile, recompute
+        )
         if not 0 <= (freeze_share or 0) <= 1 or (freeze_steps or 0) < 0:
             raise UserError("model.freeze_share must be from 0 to 1, and model.freeze_steps at least 0.")
-        self.optimizer_kind, self.freeze_share = optimizer, freeze_share
+        self.regularisation, self.freeze_share = regularisation, freeze_share
         self.frozen_steps = freeze_steps or 0
         """Worked out when the run's length is known."""
-        self.init_from, self.encoder_config, self.regularisation = init_from, encoder, regularisation
         self.channel_masks, self.freeze_steps = (channel_mask_probability, channel_mask_span), freeze_steps
-        self.learning_rate, self.stage_shares = learning_rate, (warmup_share, hold_share)
-        self.head_rate_scale, self.weight_decay = head_rate_scale, weight_decay
+        self.stage_shares, self.head_rate_scale = (warmup_share, hold_share), head_rate_scale
         self.streams, self.frontend_grad_scale = streams, frontend_grad_scale
         self._examples: list[list[str]] = []
-        self.save_hyperparameters()
-        self.hparams.update(encoder=asdict(encoder), regularisation=asdict(regularisation))
 
     @property
     def description(self) -> dict[str, Any]:
         return {"vocabulary": asdict(self.network.vocabulary)}
+
+    def check(self, encoder: EncoderConfig, data: dict[str, Any], label_sets: int, max_steps: int) -> None:
+        super().check(encoder, data, label_sets, max_steps)
+        if not self.is_attached:  # a Trainer has asked already, and may be making a trial run
+            frozen_steps(self.freeze_steps, self.freeze_share, max_steps)
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = super().idle_settings()
+        if self.channel_masks[0] == 0:
+            idle["channel_mask_span"] = "model.channel_mask_probability is 0"
+        if self.freeze_steps is not None:
+            idle["freeze_share"] = "model.freeze_steps takes its place"
+        return idle
+
+    def why_overruled(self, name: str, value: Any) -> str:
+        if name not in (*TRAINING_SETTINGS, "streams"):
+            return super().why_overruled(name, value)
+        own = f"regularisation.{name}" if hasattr(self.regularisation, name) else name
+        return f"fine-tuning uses model.{own}"
 
     def plan_epochs(self, trainer: Any, data: Any) -> None:
         steps = None if trainer.fast_dev_run else self.freeze_steps
@@ -121,38 +147,33 @@ class Recognition(Task):
         return replace(shape, frontend_grad_scale=scale, streams=streams, **asdict(self.regularisation))
 
     def build(self) -> None:
-        if self.init_from:
-            start = load_encoder(self.init_from)
-            encoder = Encoder.from_weights(self.encoder_shape(start.config), start.state_dict()).train()
-            log.info("Starting from the encoder of %s. The head, optimiser and step are new.", self.init_from)
-        else:
-            encoder = Encoder(self.encoder_shape(None))
-        self.network = Recognizer(encoder, self.data.vocabulary)
+        self.network = Recognizer(self.first_encoder(), self.data.vocabulary)
 
     def rebuild(self, stored: dict[str, Any]) -> None:
-        vocabulary = Vocabulary(**stored["vocabulary"])
-        if self._trainer is not None:
-            self.data.vocabulary = vocabulary
+        config, vocabulary = EncoderConfig(**stored["encoder"]), Vocabulary(**stored["vocabulary"])
         if self.network is None:
-            self.network = Recognizer(self._new_encoder(EncoderConfig(**stored["encoder"])), vocabulary)
-
-    def _new_encoder(self, config: EncoderConfig) -> Encoder:
-        return Encoder(replace(config, streams=config.narrowed_to(self.streams))).train()
+            self.network = Recognizer(Encoder(replace(config, streams=config.narrowed_to(self.streams))), vocabulary)
+        self.network.vocabulary = vocabulary
 
     def serve_data(self) -> None:
         super().serve_data()
+        self.data.vocabulary = self.network.vocabulary
         self.data.channel_masks = (self.network.encoder.config.width, *self.channel_masks)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [
             {"params": [parameter for parameter in self.network.encoder.parameters() if parameter.requires_grad]},
             {"params": self.network.head.parameters(), "rate_scale": self.head_rate_scale},
         ]
-        return make_optimizer(self.optimizer_kind, self.network.encoder, groups, 1e-8, self.weight_decay)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        for group in optimizer.param_groups[:-1]:  # a frozen encoder must not decay
-            group["weight_decay"] = self.weight_decay * (self.global_step >= self.frozen_steps)
+        """A frozen encoder has gradients of zero, but must not decay either."""
+        is_frozen = self.global_step < self.frozen_steps
+        if optimizer is self.scheduled and is_our_optimizer(self.optimizer_choice):
+            for group in optimizer.param_groups[:-1]:
+                group["weight_decay"] = 0.0 if is_frozen else optimizer.defaults["weight_decay"]
+        elif is_frozen:
+            self.network.encoder.zero_grad(set_to_none=True)
 
     def learning_rate_at(self, step: int) -> float:
         return self.learning_rate * three_stages(step, self.trainer.max_steps, *self.stage_shares)

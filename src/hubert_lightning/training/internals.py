@@ -1,10 +1,10 @@
-"""Where we reach into Lightning and torch. It is why Lightning's version is pinned."""
+"""Where we reach into Lightning and DDP. It is why Lightning's version is pinned."""
 
 import logging
 from functools import partial
 from typing import Any
 
-from lightning import Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -25,6 +25,25 @@ def set_batches_done(trainer: Trainer, batches: int) -> None:
     progress = trainer.fit_loop.epoch_loop.batch_progress
     for counters in (progress.total, progress.current):
         counters.load_state_dict(dict.fromkeys(counters.state_dict(), batches))
+    trainer.fit_loop.update_restart_stage()  # or it would count once more a pass in which the checkpoint was saved
+
+
+def is_attached(module: LightningModule) -> bool:
+    return module._trainer is not None
+
+
+def wrap_again(trainer: Trainer) -> None:
+    """After a part has been frozen or released. Every rank must call it."""
+    strategy = trainer.strategy
+    if isinstance(strategy, DDPStrategy) and isinstance(strategy.model, DistributedDataParallel):
+        strategy.model._remove_autograd_hooks()
+        strategy.model = strategy.model.module
+        strategy.configure_ddp()
+
+
+def steps_between_calls(callback: Callback) -> int:
+    """A ModelCheckpoint's `every_n_train_steps`, or 0."""
+    return getattr(callback, "_every_n_train_steps", 0)
 
 
 def validate_now(trainer: Trainer) -> None:

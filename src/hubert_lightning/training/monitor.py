@@ -9,6 +9,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from hubert_lightning.system.progress import Progress
+from hubert_lightning.training.internals import steps_between_calls
 
 # Dense bf16 rates, by a card's whole name. Lightning's table matches parts of names, so that it takes an L40S for an
 # L4, and some of its rates are the sparse ones. A MIG slice has a longer name, and so is measured.
@@ -45,16 +46,23 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 class Monitor(Callback):
-    """Measures rank 0, whose packs are like any other rank's. Validation is left out."""
+    """Hands the training metrics to loggers and callbacks, with the speed.
+
+    That is rank 0's, whose packs are like any other rank's, and it leaves validation out.
+    """
 
     def __init__(self, show_progress: bool) -> None:
         self.show_progress = show_progress
         self._bar = ExitStack()
         self._progress: Progress | None = None
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.begin_training()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32
         self._peak = peak_flops(pl_module.device, dtype)
+        self._intervals = _report_intervals(trainer)
         self._step, self._clock = trainer.global_step, time.perf_counter()
         self._waiting = self._working = self._audio = self._flops = 0.0
         if self.show_progress and trainer.is_global_zero:
@@ -73,7 +81,7 @@ class Monitor(Callback):
         if trainer.global_step == self._step:
             return
         self._step = trainer.global_step
-        if self._step % trainer.log_every_n_steps == 0 or self._step == trainer.max_steps:  # type: ignore[attr-defined]
+        if self._step == trainer.max_steps or any(self._step % steps == 0 for steps in self._intervals):
             self.report(trainer, pl_module)
         if self._progress:
             self._progress.advance()
@@ -92,6 +100,9 @@ class Monitor(Callback):
         self._waiting = self._working = self._audio = self._flops = 0.0
         for logger in trainer.loggers:
             logger.log_metrics(metrics, trainer.global_step)
+        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
+        if "train/loss" in metrics:
+            trainer.progress_bar_metrics["loss"] = metrics["train/loss"]
         if self._progress:
             speed = metrics["speed/audio_seconds_per_second"]
             loss = f"loss {metrics['train/loss']:.3f}" if "train/loss" in metrics else "pre-training"
@@ -106,3 +117,13 @@ class Monitor(Callback):
     def _lap(self) -> float:
         before, self._clock = self._clock, time.perf_counter()
         return self._clock - before
+
+
+def _report_intervals(trainer: Any) -> list[int]:
+    """In updates. A callback that monitors a training metric must find a fresh one whenever it acts."""
+    intervals = [trainer.log_every_n_steps]
+    for callback in trainer.callbacks:
+        if str(getattr(callback, "monitor", "")).startswith(("train/", "speed/")):
+            validation_steps = trainer.val_check_interval // trainer.accumulate_grad_batches
+            intervals.append(steps_between_calls(callback) or validation_steps)
+    return [steps for steps in intervals if steps]

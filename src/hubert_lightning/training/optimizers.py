@@ -1,74 +1,79 @@
-"""AdamW, alone or with Muon on the encoder's matrices."""
+"""The choice of optimiser, and dividing, clipping and skipping for any of them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from hubert_lightning.kernels.precision import has_fast_bf16
-from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.errors import UserError
+from hubert_lightning.kernels.torch_internals import divide_all
+from hubert_lightning.settings.classes import Choice, classes_in, construct, find_class, name_of, options_of
 
-Optimizer = Literal["adam", "muon"]
+OPTIMIZERS = {"adam": "torch.optim.AdamW", "muon": "hubert_lightning.training.muon.MuonAndAdamW"}
 
-MOMENTUM = 0.95
-NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 5
-ADAM_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one rate and one decay serve both
+
+def is_our_optimizer(choice: Choice | Callable[..., Optimizer]) -> bool:
+    return not callable(choice) and name_of(choice) in OPTIMIZERS
 
 
 def make_optimizer(
-    kind: Optimizer, encoder: Encoder, groups: Iterable[dict[str, Any]], eps: float, weight_decay: float
-) -> torch.optim.Optimizer:
-    """Either takes `grad_scale` and `found_inf`, as a fused optimiser does."""
+    choice: Choice | Callable[..., Optimizer],
+    groups: Iterable[dict[str, Any]],
+    encoder: Iterable[nn.Parameter],
+    learning_rate: float,
+    weight_decay: float,
+    **adam_options: Any,
+) -> Optimizer:
+    """`encoder` are the parameters whose matrices Muon takes. The decay and `adam_options` are for adam and muon."""
     groups = [group | {"params": list(group["params"])} for group in groups]
-    options: dict[str, Any] = {"betas": (0.9, 0.98), "eps": eps, "weight_decay": weight_decay, "fused": True}
-    if kind == "adam":
-        return torch.optim.AdamW(groups, **options)
-    matrices = [each for each in encoder.parameters() if each.requires_grad and each.squeeze().ndim > 1]
+    if isinstance(choice, type):
+        optimizer = choice(groups, lr=learning_rate)
+    elif callable(choice):
+        optimizer = choice(groups)
+    else:
+        kind = find_class(choice, Optimizer, OPTIMIZERS | classes_in(torch.optim, Optimizer), "optimiser")
+        defaults: dict[str, Any] = {"lr": learning_rate}
+        if is_our_optimizer(choice):
+            defaults |= {"weight_decay": weight_decay, "fused": True, **adam_options}
+        if name_of(choice) == "muon":
+            groups = _matrices_first(groups, encoder)
+        optimizer = construct(kind, {"class_path": name_of(choice), "init_args": defaults | options_of(choice)}, groups)
+    for group in optimizer.param_groups:
+        if "rate_scale" in group:  # a torch scheduler starts from the groups' rates
+            group["lr"] = group["lr"] * group["rate_scale"]
+    return optimizer
+
+
+def require_one_step_an_update(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UserError("LBFGS computes the loss again within its step, and an update's packs are gone by then.")
+
+
+def require_optimized(module: Any, released: list[Tensor]) -> None:
+    known = {each for group in module.trainer.optimizers[0].param_groups for each in group["params"]}
+    strays = set(released) - known
+    if names := [name for name, each in module.named_parameters() if each in strays]:
+        raise UserError(
+            f"{names[0]} was released, but the optimiser does not hold it, so it would not learn. Let it start "
+            "unfrozen, as with model.frontend_grad_scale=1, and freeze it in `on_train_start`."
+        )
+
+
+def divide_or_skip(optimizer: Any, gradients: list[Tensor], divisor: Tensor, skipped: Tensor) -> None:
+    """A fused optimiser does both within its step. With any other, the host has to wait and see whether to skip."""
+    # Fused SGD would leave its momentum unset if it skipped its first step.
+    if optimizer.defaults.get("fused") and (isinstance(optimizer, torch.optim.Adam) or optimizer.state):
+        optimizer.grad_scale, optimizer.found_inf = divisor.float(), skipped.float()
+    elif skipped:
+        optimizer.zero_grad(set_to_none=True)  # an optimiser passes over a parameter with no gradient
+    elif gradients:
+        divide_all(gradients, divisor.to(gradients[0].dtype))
+
+
+def _matrices_first(groups: list[dict[str, Any]], encoder: Iterable[nn.Parameter]) -> list[dict[str, Any]]:
+    matrices = [each for each in encoder if each.requires_grad and each.squeeze().ndim > 1]
     chosen = set(matrices)
     others = [group | {"params": [each for each in group["params"] if each not in chosen]} for group in groups]
-    return MuonAndAdamW([{"params": matrices}, *others], **options)
-
-
-class MuonAndAdamW(torch.optim.AdamW):
-    """Muon on the first group. torch's own takes no convolutions, and cannot skip a step without waiting for a GPU."""
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        by_shape = defaultdict(list)
-        for matrix in self.param_groups[0]["params"]:
-            by_shape[matrix.shape].append(matrix)
-        for matrices in by_shape.values():
-            self._update(matrices, self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"])
-        super().step()
-        return loss
-
-    def _update(self, matrices: list[nn.Parameter], rate: float, weight_decay: float) -> None:
-        skipped = torch.as_tensor(getattr(self, "found_inf", 0.0), device=matrices[0].device)
-        gradients = torch.stack([matrix.grad.flatten(1) for matrix in matrices if matrix.grad is not None])
-        gradients = gradients.div_(getattr(self, "grad_scale", 1.0)).nan_to_num_(0, 0, 0)
-        taken = (1 - skipped).to(gradients.dtype)
-        for matrix, gradient in zip(matrices, gradients, strict=True):
-            matrix.grad = None  # hides it from AdamW
-            state = self.state[matrix]
-            if not state:
-                state.update(step=torch.zeros(()), momentum=torch.zeros_like(gradient))
-            gradient.lerp_(state["momentum"].lerp_(gradient, (1 - MOMENTUM) * taken), MOMENTUM)  # Nesterov's
-        scale = rate * ADAM_UPDATE_RMS * max(gradients.shape[1:]) ** 0.5 * taken
-        for matrix, update in zip(matrices, orthogonalize(gradients), strict=True):
-            matrix.mul_(1 - rate * weight_decay * taken).addcmul_(update.reshape(matrix.shape), -scale)
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """(count, rows, columns) with every singular value brought near 1."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    x = (x.mT if is_tall else x).to(torch.bfloat16 if has_fast_bf16(x.device) else x.dtype).contiguous()
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if is_tall else x).to(matrices.dtype)
+    return [{"params": matrices}, *others]

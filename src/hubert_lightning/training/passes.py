@@ -12,7 +12,12 @@ from typing import Any
 
 import torch
 
+from hubert_lightning.errors import UserError
 from hubert_lightning.kernels import memory, switch
+from hubert_lightning.system.workers import own_cores
+from hubert_lightning.training.launch import cores_of_rank
+from hubert_lightning.training.optimizers import require_one_step_an_update
+from hubert_lightning.training.schedules import count_schedulers_in_updates
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +28,9 @@ OPTIMISER_COPIES = 2  # of the weights, as Adam keeps
 
 def plan_passes(trainer: Any, task: Any, data: Any) -> None:
     """Sets the data's `pass_sizes`, and how the task runs its layers. Every rank must call it."""
+    data.spare_cores = cores_of_rank(own_cores(), trainer.world_size) - 1
+    if trainer.state.fn == "predict":
+        return
     fitting, device = trainer.state.fn == "fit", trainer.strategy.root_device
     split, limit = (
         ("test", trainer.limit_test_batches) if trainer.state.fn == "test" else ("valid", trainer.limit_val_batches)
@@ -44,6 +52,19 @@ def plan_passes(trainer: Any, task: Any, data: Any) -> None:
             log.info("Each GPU takes its %d packs of an update %d at a time (data.packs_at_once)", share, size)
         if evaluates_all and data.corpora[split] and not data.packs_at_once:
             data.pass_sizes[split] = trials.for_evaluation(split, data.evaluation_share(split, trainer.world_size))
+
+
+def count_in_passes(trainer: Any, task: Any, data: Any, validation_steps: int) -> None:
+    """Lightning counts batches, of which a rank takes one for each pass of an update."""
+    passes = math.ceil(data.packs_per_rank(trainer.world_size) / data.pass_sizes["train"])
+    trainer.accumulate_grad_batches = passes
+    trainer.val_check_interval = min(task.epoch_steps or validation_steps, trainer.max_steps) * passes
+    if trainer.fast_dev_run:
+        trainer.limit_train_batches = trainer.max_steps * passes
+    if len(trainer.optimizers) != 1:
+        raise UserError("configure_optimizers must return one optimiser. Give it a group for each part.")
+    require_one_step_an_update(trainer.optimizers[0])
+    count_schedulers_in_updates(trainer)
 
 
 def pass_size(share: int, most: int) -> int:
@@ -73,7 +94,7 @@ class _Trials:
             self.task.prepare_layers(None, compile=False)
             size = pass_size(share, self._estimate("train", share, GRAPH_SHARE))
         while True:
-            self.task.prepare_layers(self.data.usual_room(size))
+            self.task.prepare_layers(self.data.sizes.usual_room(size))
             # The first pass compiles the layers and records the graphs, before there is an optimiser state.
             if self._fits("train", size, held_back=0, first_only=True) and self._fits("train", size, self.held_back):
                 return size
@@ -96,7 +117,7 @@ class _Trials:
 
     def _estimate(self, split: str, share: int, scale: float = 1.0) -> int:
         """From what one pack and two take, on the rank that has the least room."""
-        most = min(share, self.data.most_at_once(split))
+        most = min(share, self.data.sizes.most_at_once(split))
         if most == 1:
             return 1
         try:
@@ -122,7 +143,7 @@ class _Trials:
         _ballast = torch.empty(held_back, dtype=torch.uint8, device=self.device)
         plugin, training = self.trainer.precision_plugin, split == "train"
         self.task.train(training)
-        for batch in self.data.trial_batches(split, packs):
+        for batch in self.data.sizes.trial_batches(split, packs):
             with torch.set_grad_enabled(training), plugin.forward_context():
                 loss = self.task.trial_loss(plugin.convert_input(batch.to(self.device)))
             if training:  # `backward` would add to the real gradients, and wake DDP

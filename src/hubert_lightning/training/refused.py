@@ -6,7 +6,9 @@ from typing import Any
 import lightning
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.training.internals import has_own_ranks_only
 
+PRECISIONS = ("bf16-mixed", "32-true", "64-true")
 NO_EPOCHS = "The stream of packs has no epochs. Use trainer.max_steps and trainer.val_check_interval."
 REFUSED = {
     "accumulate_grad_batches": "Accumulation follows from the devices and their memory. Set data.batch_seconds.",
@@ -31,5 +33,13 @@ def refuse_idle_settings(settings: dict[str, Any]) -> None:
     for name, reason in REFUSED.items():
         if settings.pop(name, defaults[name].default) != defaults[name].default:
             raise UserError(f"trainer.{name} cannot be set. {reason}")
-    if settings.get("gradient_clip_algorithm") not in (None, "norm"):
-        raise UserError("trainer.gradient_clip_algorithm must be norm: gradients are clipped inside the optimiser.")
+
+
+def require_supported(trainer: lightning.Trainer) -> None:
+    """Of our Trainer and of a stock one."""
+    if trainer.precision not in PRECISIONS:
+        raise UserError(f"trainer.precision={trainer.precision} is not safe for this model. Use bf16-mixed or 32-true.")
+    if not has_own_ranks_only(trainer):
+        raise UserError("trainer.strategy must be auto or ddp: summing, clipping and saving are written for those.")
+    if trainer.gradient_clip_algorithm not in (None, "norm"):
+        raise UserError("trainer.gradient_clip_algorithm must be norm: gradients are clipped as they are divided.")

@@ -21,6 +21,10 @@ class Totals:
             vector.masked_fill_(unless, 0)
         self._vectors[layout] = vector.add_(self._vectors[layout]) if layout in self._vectors else vector
 
+    def add_totals(self, other: "Totals") -> None:
+        for layout, vector in other._vectors.items():
+            self._vectors[layout] = vector + self._vectors[layout] if layout in self._vectors else vector
+
     def over_ranks(self, world_size: int) -> "Totals":
         """Lightning's `reduce` would add a barrier, which under NCCL makes the host wait."""
         for vector in self._vectors.values() if world_size > 1 else ():

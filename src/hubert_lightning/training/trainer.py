@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 import signal
 import threading
 from contextlib import ExitStack
@@ -25,7 +24,6 @@ from hubert_lightning.system.allocator import keep_freed_memory
 from hubert_lightning.system.devices import require_usable_gpus
 from hubert_lightning.system.files import remove_partials, sole_writer
 from hubert_lightning.system.signals import STOP_SIGNALS, received_signals, record_signals
-from hubert_lightning.system.workers import own_cores
 from hubert_lightning.training.checkpoints import (
     AtomicCheckpointIO,
     CheckpointConfig,
@@ -36,24 +34,24 @@ from hubert_lightning.training.checkpoints import (
 from hubert_lightning.training.failures import DEAD_RANK, explained
 from hubert_lightning.training.internals import (
     explain_dead_ranks,
-    has_own_ranks_only,
     set_batches_done,
     spare_the_host,
     validate_now,
 )
-from hubert_lightning.training.launch import cluster_environment, cores_of_rank, require_one_task_per_device
+from hubert_lightning.training.launch import cluster_environment, require_one_task_per_device
 from hubert_lightning.training.monitor import Monitor
-from hubert_lightning.training.passes import plan_passes
-from hubert_lightning.training.refused import refuse_idle_settings
+from hubert_lightning.training.passes import count_in_passes, plan_passes
+from hubert_lightning.training.refused import refuse_idle_settings, require_supported
 from hubert_lightning.training.tracking import Tracker, WandbConfig
 
 log = logging.getLogger(__name__)
 
 DEFAULT_FOLDER = "runs/fit"
-PRECISIONS = ("bf16-mixed", "32-true", "64-true")
 
 
 class Trainer(lightning.Trainer):
+    """Adds to Lightning's: checkpoints that survive any interruption, resuming by itself, SLURM, and wandb."""
+
     def __init__(
         self,
         *,
@@ -96,7 +94,7 @@ class Trainer(lightning.Trainer):
         self.tracker = Tracker(self.folder, wandb)
         self.resumes = self.continues_folder = False
         self.saves = enable_checkpointing and not kwargs.get("fast_dev_run")
-        own_callbacks = [Monitor(enable_progress_bar), *[Checkpoints(checkpoints)] * self.saves, _DueValidation()]
+        saving = [Checkpoints(checkpoints)] if self.saves else []
         plugins = [*(plugins or ()), *cluster_environment()]
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
@@ -109,7 +107,7 @@ class Trainer(lightning.Trainer):
                 accelerator="cpu" if accelerator == "auto" and not torch.cuda.is_available() else accelerator,
                 precision=precision,  # type: ignore[arg-type]
                 logger=False if logger is False else [self.tracker, *_instances(logger, Logger)],
-                callbacks=[*_instances(callbacks, Callback), *own_callbacks],
+                callbacks=[Monitor(enable_progress_bar), *_instances(callbacks, Callback), *saving, _DueValidation()],
                 plugins=plugins,
                 enable_progress_bar=False,
                 enable_checkpointing=any(isinstance(each, Checkpoint) for each in _instances(callbacks, Callback)),
@@ -120,10 +118,7 @@ class Trainer(lightning.Trainer):
             )
         except (MisconfigurationException, ValueError, ImportError) as error:
             raise UserError(f"trainer: {' '.join(str(error).split())}") from None
-        if self.precision not in PRECISIONS:
-            raise UserError(f"trainer.precision={precision} is not safe for this model. Use bf16-mixed or 32-true.")
-        if not has_own_ranks_only(self):
-            raise UserError("trainer.strategy must be auto or ddp: summing, clipping and saving are written for those.")
+        require_supported(self)
         if kwargs.get("profiler") and not self.profiler.filename:  # type: ignore[attr-defined]
             self.profiler.dirpath, self.profiler.filename = self.folder, "profile"  # type: ignore[attr-defined]
         explain_dead_ranks(DEAD_RANK)
@@ -173,13 +168,12 @@ class Trainer(lightning.Trainer):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # there is nothing to save
         if data is None:  # the caller has given loaders of their own
             return super()._run_stage()
-        data.spare_cores = cores_of_rank(own_cores(), self.world_size) - 1
-        if self.state.fn != "predict":
-            plan_passes(self, task, data)
+        plan_passes(self, task, data)
         if not fitting:
             return super()._run_stage()
 
-        self._count_in_passes(math.ceil(data.packs_per_rank(self.world_size) / data.pass_sizes["train"]), task)
+        count_in_passes(self, task, data, self.validation_steps)
+        set_batches_done(self, self.global_step * self.accumulate_grad_batches)
         if switch.is_gpu(self.strategy.root_device):
             gc.freeze()  # each full collection would walk all that the compiler has left, while the GPU runs dry
         try:
@@ -187,14 +181,6 @@ class Trainer(lightning.Trainer):
         finally:
             gc.unfreeze()
             task.release_layers()  # type: ignore[operator]
-
-    def _count_in_passes(self, passes: int, task: Any) -> None:
-        """Lightning counts batches, of which a rank takes `passes` in an update."""
-        self.accumulate_grad_batches = passes
-        self.val_check_interval = min(task.epoch_steps or self.validation_steps, self.max_steps) * passes
-        if self.fast_dev_run:  # type: ignore[attr-defined]
-            self.limit_train_batches = self.max_steps * passes
-        set_batches_done(self, self.global_step * passes)
 
 
 class _DueValidation(Callback):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hubert_lightning.pipeline.slurm.site import Resources, Site, resources_for
 from hubert_lightning.runs.stages import SHARDED, Run, Stage
+from hubert_lightning.settings.classes import import_variables
 from hubert_lightning.system import slurm
 from hubert_lightning.system.files import fingerprint
 from hubert_lightning.training.wandb_run import job_variables
@@ -96,7 +97,7 @@ def script(
     # Without --export=ALL, a job submitted with --export=NONE would keep what `setup` sets from Python.
     srun = f"srun --export=ALL --cpus-per-task={resources.cpus} --kill-on-bad-exit"
     lines = ["#!/bin/bash", *(f"#SBATCH {option}" for option in (*options, *resources.sbatch)), "", "set -e"]
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in job_variables().items()]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in (job_variables() | import_variables()).items()]
     return "\n".join([*lines, *resources.setup, f"exec {srun} {shlex.quote(resources.python)} {arguments}", ""])
 
 

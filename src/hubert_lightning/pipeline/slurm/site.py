@@ -66,7 +66,7 @@ Site = dict[Kind, Resources]
 def resources_for(stage: Stage, site: Site) -> Resources:
     """Only pre-training's updates are large. Other training takes no more devices than an update has packs."""
     resources = site[stage.kind]
-    if stage.kind != "train" or stage.task == "pretrain":
+    if stage.kind != "train" or stage.trains_a_round:
         return resources
     packs = stage.packs_per_update
     nodes = min(resources.nodes, max(1, packs // resources.tasks_per_node))
