@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.inference.audio_files import AudioFiles
 from hubert_lightning.inference.options import one_device
+from hubert_lightning.inference.utterances import Utterances
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.system.files import atomic_write
@@ -29,12 +29,12 @@ def units(
         device: auto, cpu, cuda or cuda:N.
         precision: `auto` is bf16 where the device has instructions for it.
     """
-    inputs, book = AudioFiles(files), Codebook.load(Path(codebook))
+    inputs, book = Utterances(files, transcripts=False), Codebook.load(Path(codebook))
     if precision == "bf16" and not book.features.weights:
         raise UserError(f"The features of {codebook} come from no model, and are always fp32. Leave out --precision.")
     label = book.labeller(one_device(device), precision)
-    for file, ids in inputs.named(label(inputs.clips(book.features.input_spec))):
-        yield {"path": file, "units": (ids.unique_consecutive() if collapse else ids).tolist()}
+    for utterance, ids in inputs.named(label(inputs.clips(book.features.input_spec))):
+        yield {"path": utterance.name, "units": (ids.unique_consecutive() if collapse else ids).tolist()}
     inputs.require_all_good()
 
 
@@ -53,16 +53,16 @@ def features(
     """
     if Path(out).exists():
         raise UserError(f"{out} exists already. Delete it, or choose another name.")
-    inputs, where = AudioFiles(list(dict.fromkeys(files))), one_device(device)
+    inputs, where = Utterances(list(dict.fromkeys(files)), transcripts=False), one_device(device)
     encoder = load_encoder(model).to(where)
     outputs = encoder.features_of(inputs.clips(encoder.config.input_spec), layer, precision)
     with (
         atomic_write(Path(out)) as raw,
         zipfile.ZipFile(raw, "w") as archive,
-        Progress("features", len(inputs.files), "files") as bar,
+        Progress("features", len(inputs), "files") as bar,
     ):
-        for file, output in inputs.named(outputs):
-            with archive.open(f"{file}.npy", "w", force_zip64=True) as member:
+        for utterance, output in inputs.named(outputs):
+            with archive.open(f"{utterance.name}.npy", "w", force_zip64=True) as member:
                 np.save(member, output.squeeze(0).cpu().contiguous().numpy())
             bar.advance()
         if not bar.done:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.inference.audio_files import AudioFiles
 from hubert_lightning.inference.beam_search import BeamSearch
 from hubert_lightning.inference.options import one_device, require_positive
+from hubert_lightning.inference.utterances import Utterances
 from hubert_lightning.interop.loading import load_recognizer
 from hubert_lightning.kernels.precision import Precision, autocast, for_inference
 from hubert_lightning.models.config import Streams
@@ -53,7 +53,7 @@ def transcribe(
     if not lm and (given := [name for name, value in of_search.items() if value is not None]):
         raise UserError(f"Only beam search uses {' and '.join(given)}. Give --lm too.")
     require_positive(beam=beam, batch_seconds=batch_seconds)
-    where, inputs = one_device(device), AudioFiles(files)
+    where, inputs = one_device(device), Utterances(files, transcripts=False)
     recognizer = load_recognizer(model).to(where)
     encoder = recognizer.encoder.with_settings(streams=recognizer.encoder.config.narrowed_to(streams))
     if streams == "both" and not (encoder.input_spec.hears and encoder.input_spec.sees):
@@ -80,7 +80,7 @@ def transcribe(
                 yield path
                 path = []
 
-    for file, words in inputs.named(map(recognizer.vocabulary.words, paths())):
+    for utterance, words in inputs.named(map(recognizer.vocabulary.words, paths())):
         times = [{"word": text, "start": start / rate, "end": end / rate} for text, start, end in words]
-        yield {"path": file, "text": " ".join(word.text for word in words), "words": times}
+        yield {"path": utterance.name, "text": " ".join(word.text for word in words), "words": times}
     inputs.require_all_good()
