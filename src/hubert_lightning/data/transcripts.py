@@ -1,7 +1,7 @@
 """The DataModule for recognition."""
 
 import logging
-from functools import cached_property
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -12,10 +12,12 @@ from hubert_lightning.data.batch import Examples
 from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.masks import require_spans, span_mask
 from hubert_lightning.data.packed import PackedData
+from hubert_lightning.data.references import report_changes
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, count_frames
 from hubert_lightning.models.clip import Clip
-from hubert_lightning.models.vocabulary import Kind, Vocabulary, spell, tidy
+from hubert_lightning.models.orthography import normalise
+from hubert_lightning.models.vocabulary import Kind, Vocabulary, spell
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,13 @@ ALWAYS_SCORED_SECONDS = 60
 
 class TranscriptData(PackedData):
     def __init__(
-        self, symbols: Kind = "characters", mask_probability: float = 0.65, mask_span: int = 10, **kwargs: Any
+        self,
+        symbols: Kind = "characters",
+        mask_probability: float = 0.65,
+        mask_span: int = 10,
+        fold_case: bool = False,
+        drop_punctuation: bool = False,
+        **kwargs: Any,
     ) -> None:
         """Whole utterances with their transcripts. None is cropped, so a pack holds pack_seconds on average.
 
@@ -33,10 +41,14 @@ class TranscriptData(PackedData):
             symbols: What the model writes: the transcripts' characters, or their space-separated phones.
             mask_probability: The share of training frames that would be masked if spans never overlapped.
             mask_span: Frames in a masked span.
+            fold_case: Put the transcripts into lower case. The model remembers this, and the next, when it is scored.
+            drop_punctuation: Take their punctuation out, but for apostrophes in words and the marks inside numbers.
         """
         super().__init__(**kwargs)
         require_spans(mask_probability, mask_span, "mask")
         self.symbols, self.mask_probability, self.mask_span = symbols, mask_probability, mask_span
+        self.fold_case, self.drop_punctuation = fold_case, drop_punctuation
+        self._vocabulary: Vocabulary | None = None
         self.channel_masks: tuple[int, float, int] | None = None
         """The task sets this to the encoder's width, and the probability and the span of its channel masks."""
         for corpus in (*self.corpora["train"], *self.corpora["valid"]):
@@ -44,15 +56,26 @@ class TranscriptData(PackedData):
         for corpus in self.corpora["valid"]:
             self._require_scorable(corpus)
 
-    @cached_property
+    @property
     def vocabulary(self) -> Vocabulary:
         """From the training transcripts, until a trained model sets its own."""
-        texts = (entry.get("text", "") for corpus in self.corpora["train"] for entry in corpus.metadata())
-        return Vocabulary.of(texts, self.symbols)
+        if self._vocabulary is None:
+            self._vocabulary = Vocabulary.of(self._texts("train"), self.symbols, self.fold_case, self.drop_punctuation)
+        return self._vocabulary
+
+    @vocabulary.setter
+    def vocabulary(self, stored: Vocabulary) -> None:
+        for name in ("fold_case", "drop_punctuation"):
+            if getattr(self, name) != getattr(stored, name):
+                raise UserError(
+                    f"The checkpoint was trained with data.{name}={getattr(stored, name)}, and keeps to that. Leave it "
+                    f"out. To compare texts in another way, use `hubert score --{name.replace('_', '-')}`."
+                )
+        self._vocabulary = stored
 
     @property
     def batch_settings(self) -> dict[str, Any]:
-        names = ("symbols", "mask_probability", "mask_span")
+        names = ("symbols", "mask_probability", "mask_span", "fold_case", "drop_punctuation")
         return super().batch_settings | {name: getattr(self, name) for name in names}
 
     def trainable(self, corpus: Corpus) -> np.ndarray:
@@ -60,23 +83,28 @@ class TranscriptData(PackedData):
         faults = [self._fault(entry.get("text"), n) for entry, n in zip(corpus.metadata(), lengths, strict=True)]
         for fault in sorted(set(faults) - {""}):
             ids = [entry["id"] for entry, found in zip(corpus.metadata(), faults, strict=True) if found == fault]
-            shown = ", ".join(ids[:IDS_SHOWN]) + ", ..." * (len(ids) > IDS_SHOWN)
+            shown = ", ".join(ids if len(ids) <= IDS_SHOWN else [*ids[:IDS_SHOWN], "..."])
             if all(faults):
                 raise UserError(f"No utterance of {corpus.location} can be trained on: {len(ids)} {fault} ({shown}).")
             log.warning("Left out of training, because they %s (%d): %s", fault, len(ids), shown)
         return np.flatnonzero([not fault for fault in faults])
 
+    def val_dataloader(self) -> PackLoader:
+        report_changes(self._texts("valid"), self.vocabulary)
+        return super().val_dataloader()
+
     def test_dataloader(self) -> PackLoader:
         for corpus in self.corpora["test"]:
             _require_transcripts(corpus)
             self._require_scorable(corpus)
+        report_changes(self._texts("test"), self.vocabulary)
         return super().test_dataloader()
 
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
         clips, metadata = self.clips(self.corpora[split][corpus], numbers)
         probability, rate = self.mask_probability if split == "train" else 0, self.input_spec.frame_rate
         masks = [span_mask(count_frames(len(each.audio), rate), probability, self.mask_span, rng) for each in clips]
-        texts = [tidy(each["text"]) if "text" in each else None for each in metadata]
+        texts = [self.vocabulary.conform(each["text"]) if "text" in each else None for each in metadata]
         spellings = [self.vocabulary.encode(text or "") for text in texts]
         clips = self.augment(clips, split, corpus, numbers, rng)
         seed = int(rng.integers(1 << 62))
@@ -105,6 +133,10 @@ class TranscriptData(PackedData):
             hidden_channels=self._hidden_channels(len(clips), 0),
         )
 
+    def _texts(self, split: str) -> Iterator[str]:
+        for corpus in self.corpora[split]:
+            yield from (entry["text"] for entry in corpus.metadata() if "text" in entry)
+
     def _hidden_channels(self, utterances: int, seed: int) -> np.ndarray | None:
         if self.channel_masks is None:
             return None
@@ -120,9 +152,9 @@ class TranscriptData(PackedData):
             )
 
     def _fault(self, text: str | None, frames: int) -> str:
-        if not text:
+        symbols = spell(normalise(text or "", self.fold_case, self.drop_punctuation), self.symbols)
+        if not symbols:
             return "have no transcript"
-        symbols = spell(text, self.symbols)
         if len(symbols) + sum(a == b for a, b in pairwise(symbols)) > frames:  # CTC needs a blank between repeats
             return "have too few frames for their transcripts"
         return "are longer than data.pack_seconds" if frames > self.pack_frames else ""
