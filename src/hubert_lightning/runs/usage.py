@@ -10,6 +10,7 @@ import numpy as np
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
+from hubert_lightning.models.orthography import normalise
 from hubert_lightning.models.vocabulary import spell
 from hubert_lightning.prepare.catalog import MAX_UTTERANCE_SECONDS, Catalog
 from hubert_lightning.runs.stages import Stage
@@ -148,6 +149,7 @@ def _faults(stage: Stage, corpus: Lengths) -> dict[str, np.ndarray]:
     frames = count_frames(corpus.num_samples, rate)
     untranscribed, cramped = np.zeros((2, len(frames)), bool)
     for number, (text, room) in enumerate(zip(corpus.texts(), frames.tolist(), strict=True)):
+        text = normalise(text or "", data.get("fold_case", False), data.get("drop_punctuation", False))
         if not text:
             untranscribed[number] = True
         elif 2 * len(text) + 2 > room:  # others fit however they are spelled

@@ -45,6 +45,8 @@ LATER_SETTINGS = {
     "masking": "features",
     "video_mask_probability": 0.3,
     "video_mask_span": 5,
+    "fold_case": False,
+    "drop_punctuation": False,
 }
 _UNRECORDED = "unrecorded"
 

@@ -14,6 +14,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.interop.loading import load_encoder
 from hubert_lightning.models.config import EncoderConfig, Streams
 from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.orthography import tidy
 from hubert_lightning.models.recognizer import Recognizer
 from hubert_lightning.models.vocabulary import Vocabulary
 from hubert_lightning.models.windows import map_frames
@@ -166,7 +167,7 @@ class Recognition(Task):
         paths = log_probabilities.argmax(1).cpu().split(lengths)
         rows = [[batch.ids[n], batch.texts[n] or "", self.network.vocabulary.decode(paths[n].tolist())] for n in scored]
         self._examples += rows[: EXAMPLES - len(self._examples)]
-        counts = {"count": len(rows)} | count_errors([row[1] for row in rows], [row[2] for row in rows])
+        counts = {"count": len(rows)} | count_errors([row[1] for row in rows], [tidy(row[2]) for row in rows])
         return {"loss": losses[scored].sum()} | {name: losses.new_tensor(count) for name, count in counts.items()}
 
     def trial_loss(self, batch: Batch) -> Tensor:
