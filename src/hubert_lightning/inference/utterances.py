@@ -4,11 +4,12 @@ import logging
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from hubert_lightning.prepare.catalog import Catalog
 from hubert_lightning.prepare.sources.folder import read_folder
 from hubert_lightning.prepare.sources.record import Record, stem
 from hubert_lightning.system.disk_list import DiskList
+from hubert_lightning.system.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,14 @@ class Utterance:
     text: str | None = None
     speaker: str | None = None
     language: str | None = None
+    path: str | None = None
+    """Of its file, unless it comes from a corpus."""
+
+    def result(self, **values: Any) -> dict[str, Any]:
+        """A command's line of results. Without --json, its first two values are printed."""
+        names = {"id": self.id, "path": self.path}
+        first = "path" if self.name == self.path else "id"
+        return {first: self.name, **values, **names}
 
     def clip(self, input_spec: InputSpec) -> Clip:
         blocks = list(self.blocks(input_spec, False))
@@ -72,7 +82,9 @@ class Utterances:
         self, sources: Sources, transcripts: bool = True, keep: Callable[[Utterance], bool] | None = None
     ) -> None:
         """Without `transcripts`, none is looked for. With `keep`, only the utterances that it accepts are given."""
-        names = [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else list(map(os.fspath, sources))
+        names = (
+            [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else [os.fspath(each) for each in sources]
+        )
         self.title = names[0] if len(names) == 1 else f"{names[0]} and the {len(names) - 1} other sources"
         self._keep, self._transcripts = keep, transcripts
         self._faults: dict[int, str] = {}  # by place among the utterances
@@ -90,6 +102,8 @@ class Utterances:
         if len(faults) == len(names):  # before any model is loaded
             raise faults[0]
         self._count = sum(1 for _ in self)
+        self.passed_over = sum(1 if isinstance(each, Utterance) else len(each) for each in self._sources) - self._count
+        """How many `keep` turned down."""
 
     def __len__(self) -> int:
         return self._count
@@ -121,12 +135,29 @@ class Utterances:
                     yield chain(opening, blocks)
                     break
 
-    def named(self, results: Iterable[Result]) -> Iterator[tuple[Utterance, Result]]:
-        """Given a result for each of `clips` or `streams`, the good utterances with theirs."""
-        for result in results:
-            number, utterance = self._begun.popleft()
-            if number not in self._faults:
-                yield utterance, result
+    def named(self, results: Iterable[Result], title: str | None = None) -> Iterator[tuple[Utterance, Result]]:
+        """Given a result for each of `clips` or `streams`, the good utterances with theirs. `title` shows progress."""
+        with Progress(title, len(self), "utterances") if title else nullcontext() as progress:
+            for result in results:
+                number, utterance = self._begun.popleft()
+                if progress:
+                    progress.advance(number + 1 - progress.done)
+                if number not in self._faults:
+                    yield utterance, result
+
+    @property
+    def awaited(self) -> Utterance:
+        """The one whose result `named` is waiting for."""
+        return self._begun[0][1]
+
+    def reject_awaited(self, error: UserError) -> None:
+        self._leave_out(self._begun[0][0], error)
+
+    def require_distinct(self, key: Callable[[Utterance], str]) -> None:
+        """For results that are stored by name."""
+        name, count = Counter(map(key, self)).most_common(1)[0]
+        if count > 1:
+            raise UserError(f"{self.title}: {count} utterances would be named {name}. Give each an id of its own.")
 
     def require_all_good(self) -> None:
         if not self._faults:
@@ -145,7 +176,7 @@ class Utterances:
     def _leave_out(self, number: int, error: UserError) -> None:
         if number not in self._faults and len(self) > 1:
             log.error("Left out: %s", error)
-        self._faults[number] = str(error)
+        self._faults.setdefault(number, str(error))
 
     def _open(self, name: str) -> Corpus | Catalog | Utterance:
         is_folder, is_file = os.path.isdir(name), os.path.isfile(name)  # noqa: PTH112, PTH113 - these never raise
@@ -159,7 +190,7 @@ class Utterances:
             raise UserError(f"{name} is not a file or a folder. Give audio files, a folder, a manifest or a corpus.")
         id_ = stem(name) if self._stems[stem(name)] == 1 else name
         record = self._with_transcript(Path(name))._replace(path=name, id=id_)
-        return Utterance(id_, name, partial(read_record, record, Path()), record.text, record.speaker)
+        return Utterance(id_, name, partial(read_record, record, Path()), record.text, record.speaker, path=name)
 
     def _with_transcript(self, file: Path) -> Record:
         """A file that is named itself has the transcript that it would have in its folder."""
@@ -169,6 +200,21 @@ class Utterances:
         return self._texts_beside.get(file.parent, {}).get(file.name, Record(file.name, file.stem))
 
 
+def transcribed_utterances(sources: Sources) -> Utterances:
+    """Those that have a transcript. The others are counted in the log."""
+    utterances = Utterances(sources, keep=lambda utterance: bool(utterance.text))
+    if not any(utterance.text for utterance in utterances):
+        raise UserError(
+            f"{utterances.title} has no transcripts. Give a manifest with a `text` column, or put each in a .txt file "
+            "beside its audio. A prepared corpus has none for recordings of over 10 minutes, so give their source."
+        )
+    if utterances.passed_over:
+        log.warning(
+            "%d utterances of %s have no transcript, and are left out.", utterances.passed_over, utterances.title
+        )
+    return utterances
+
+
 def _utterances_of(source: Corpus | Catalog | Utterance) -> Iterator[Utterance]:
     if isinstance(source, Corpus):
         for number, entry in enumerate(source.metadata()):
@@ -176,8 +222,8 @@ def _utterances_of(source: Corpus | Catalog | Utterance) -> Iterator[Utterance]:
             yield Utterance(id_, id_, blocks, entry.get("text"), entry.get("speaker"), entry.get("language"))
     elif isinstance(source, Catalog):
         for record in map(source.__getitem__, range(len(source))):
-            blocks = partial(read_record, record, source.root)
-            yield Utterance(record.id, record.id, blocks, record.text, record.speaker, record.language)
+            blocks, path = partial(read_record, record, source.root), str(source.root / record.path)
+            yield Utterance(record.id, record.id, blocks, record.text, record.speaker, record.language, path)
     else:
         yield source
 
