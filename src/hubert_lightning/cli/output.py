@@ -38,6 +38,9 @@ def _lines(values: dict[str, Any], indent: str = "") -> Iterator[str]:
         if isinstance(value, dict):
             yield f"{indent}{name}:"
             yield from _lines(value, indent + "  ")
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            yield f"{indent}{name}:"
+            yield from (f"{indent}  {line}" for line in table(value).splitlines())
         else:
             yield f"{indent}{name}: {_text(value)}"
 
@@ -45,6 +48,8 @@ def _lines(values: dict[str, Any], indent: str = "") -> Iterator[str]:
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(_text, value))
+    if isinstance(value, float) and 0 < abs(value) < 0.1:  # an error rate, or a p-value
+        return f"{value:.4f}" if abs(value) >= 0.0001 else f"{value:.0e}"
     if isinstance(value, float):
         return f"{value:.3f}" if abs(value) < 100 else f"{value:.0f}"
     return "" if value is None else str(value)
