@@ -8,6 +8,7 @@ import soundfile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from inference_helpers import LETTERS, WORDS, ctc_arguments, spoken
 from support import (
     TINY,
     assert_same_weights,
@@ -16,7 +17,6 @@ from support import (
     hubert_process,
     refusal,
     spy,
-    tone_audio,
     weights,
     write_corpus,
 )
@@ -24,32 +24,10 @@ from support import (
 import hubert_lightning
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.frames import count_samples
-from hubert_lightning.inference.beam_search import BeamSearch
+from hubert_lightning.inference.beam_search import open_search
 from hubert_lightning.models.vocabulary import Vocabulary, tidy
 from hubert_lightning.training.schedules import three_stages
 from hubert_lightning.training.tracking import read_metrics
-
-LETTERS = "да中文 "  # each sounds as a tone of its own
-WORDS = ["да", "中文", "ад", "文д"]
-CTC = {"task": "ctc", "model": {"freeze_steps": 0, "channel_mask_probability": 0, "regularisation": {"layer_drop": 0}}}
-
-
-def spoken(text, rng):
-    return tone_audio(np.repeat([LETTERS.index(letter) for letter in text + " "], 6), rng)
-
-
-def ctc_arguments(corpus, folder, *changes):
-    config = {
-        "model": {"encoder": TINY | {"frontend": "filterbank", "frontend_width": 40}, "learning_rate": 1e-2},
-        "data": {"train": corpus, "valid": corpus, "batch_seconds": 4, "pack_seconds": 4, "mask_probability": 0},
-        "trainer": {
-            "default_root_dir": str(folder),
-            "max_steps": 150,
-            "val_check_interval": 10,
-            "precision": "32-true",
-        },
-    }
-    return ["fit", *(f"--config={json.dumps(each)}" for each in (CTC, config, *changes))]
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +106,7 @@ def test_the_language_model_is_normalised_and_settles_doubt(tmp_path):
     scores = torch.tensor([[0, 0, 1, 0, 0], [0, 1, 0, 0, 0], [0, 0, 0, 0.45, 0.55]]).clamp_min(1e-6).log()
     assert vocabulary.decode(scores.argmax(1).tolist()) == "a c"
     assert (
-        vocabulary.decode(BeamSearch(vocabulary, 50, tmp_path / "lm.arpa", None, 10, 1, 0).advance(scores, True))
+        vocabulary.decode(open_search(vocabulary, 50, tmp_path / "lm.arpa", None, 10, 1, 0).path([(scores, True)]))
         == "a b"
     )
 
