@@ -121,7 +121,7 @@ def test_a_transcript_that_cannot_fit_is_left_out_by_id(tmp_path):
 
 def test_two_ranks_unfreeze_the_transformer_together_and_never_the_convolutions(corpus, tones, tmp_path):
     hubert(*fit_arguments(tones, tmp_path / "pre"))
-    assert "hubert finetune" in refusal("transcribe", tmp_path / "pre", __file__)
+    assert "hubert finetune" in refusal("transcribe", tmp_path / "pre", corpus)
     trainer = {"devices": 2, "max_steps": 5, "callbacks": [spy("Record")], "checkpoints": {"milestone_steps": 1}}
     model = {
         "init_from": str(tmp_path / "pre"),

@@ -58,8 +58,8 @@ def score(
             is greedy.
         lexicon: With --lm, the words to search among, one per line. By default the language model's own.
         beam: With --lm, the hypotheses kept at each frame. Default: 100.
-        lm_weight: With --lm, multiplies its log10 probability. Default: 2 over words, 1 over characters.
-        word_score: With --lm, is added for each word, or each character. Default: -1 over words, 1 over characters.
+        lm_weight: With --lm, multiplies its log10 probability. Default: 2 over words, 0.5 over characters.
+        word_score: With --lm, is added for each word, or each character. Default: -1 over words, 0 over characters.
         tune: With --lm, other transcribed audio on which to choose whichever of those two is not given.
         lm_weights: With --tune, the weights to try. By default, five.
         word_scores: With --tune, the word scores to try with each. By default, five.

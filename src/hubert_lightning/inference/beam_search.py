@@ -181,8 +181,8 @@ class WordSearch(BeamSearch):
 class SymbolSearch(BeamSearch):
     """For a language model over characters or phones. It can write anything, and `word_score` goes to each symbol."""
 
-    weights = Weights(1.0, 1.0)
-    lm_weights = (0.25, 0.5, 1.0, 2.0, 3.0)
+    weights = Weights(0.5, 0.0)
+    lm_weights = (0.1, 0.25, 0.5, 1.0, 2.0)
     word_scores = (-1.0, 0.0, 1.0, 2.0, 3.0)
 
     def __init__(self, vocabulary: Vocabulary, rate: int, beam: int, lm: Path, lm_words: list[str]) -> None:

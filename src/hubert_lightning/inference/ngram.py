@@ -14,7 +14,7 @@ from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
 from hubert_lightning.inference.language_model import END, SPACE, START, UNKNOWN
 from hubert_lightning.inference.options import require_new
-from hubert_lightning.inference.utterances import LISTING_SUFFIXES
+from hubert_lightning.inference.utterances import is_listing
 from hubert_lightning.models.orthography import is_unspaced, normalise
 from hubert_lightning.prepare.sources import open_source
 from hubert_lightning.prepare.sources.record import is_audio
@@ -86,7 +86,7 @@ def _read_sentences(source: str) -> Iterator[str | None]:
 def _is_manifest(path: Path) -> bool:
     """A .txt file may be either. A manifest has cells that name audio files."""
     if ".txt" not in path.name.lower():
-        return path.name.lower().endswith(LISTING_SUFFIXES)
+        return is_listing(path.name)
     for _, line in islice(read_lines(path), LINES_TO_JUDGE_BY):
         cells = re.split(r"[\t,;|]", line)
         if len(cells) > 1 and any(is_audio(cell.strip(' "')) for cell in cells):

@@ -35,7 +35,8 @@ def words_file(ctm: Path) -> Path:
 
 def require_place(out: Path, utterances: Utterances) -> None:
     """Refuse an OUT that could not hold every utterance, or that would lose what is there."""
-    if not (out.is_dir() and not out.suffix and not any(out.iterdir())):
+    is_empty_folder = out.is_dir() and not any(out.iterdir())
+    if not is_empty_folder or out.suffix.lower() in (".ctm", ".textgrid"):
         require_new(out)
     if out.suffix.lower() == ".ctm":
         require_new(words_file(out))

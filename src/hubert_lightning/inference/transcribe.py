@@ -34,8 +34,8 @@ def transcribe(
             is greedy.
         lexicon: With --lm, the words to search among, one per line. By default the language model's own.
         beam: With --lm, the hypotheses kept at each frame. Default: 100.
-        lm_weight: With --lm, multiplies its log10 probability. Default: 2 over words, 1 over characters.
-        word_score: With --lm, is added for each word, or each character. Default: -1 over words, 1 over characters.
+        lm_weight: With --lm, multiplies its log10 probability. Default: 2 over words, 0.5 over characters.
+        word_score: With --lm, is added for each word, or each character. Default: -1 over words, 0 over characters.
         streams: For an audio-visual model: both, audio or lips, which every file must then have. By default, all
             that the model and each file have.
         batch_seconds: Audio encoded at once. It changes speed and memory, not the text.

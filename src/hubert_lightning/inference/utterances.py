@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,17 +20,18 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.frames import WINDOW
 from hubert_lightning.inference.recordings import read_record
 from hubert_lightning.media.audio import limit_peak
+from hubert_lightning.media.video import media_streams
 from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.prepare.catalog import Catalog
-from hubert_lightning.prepare.sources.folder import read_folder
-from hubert_lightning.prepare.sources.record import Record, stem
+from hubert_lightning.prepare.sources.folder import read_folder, walk
+from hubert_lightning.prepare.sources.record import Record, is_audio, stem
 from hubert_lightning.system.disk_list import DiskList
 from hubert_lightning.system.progress import Progress
 
 log = logging.getLogger(__name__)
 
-# A file with any other ending, or with none, is taken for a recording.
-LISTING_SUFFIXES = (".tsv", ".csv", ".txt", ".json", ".jsonl", ".ndjson", ".scp", ".parquet", ".tar", ".tgz", ".gz")
+# FFmpeg would find sound in an archive, and pictures in a text file, so these are never taken for recordings.
+LISTING_SUFFIXES = (".tsv", ".csv", ".txt", ".json", ".jsonl", ".ndjson", ".scp", ".parquet", ".arrow", ".tar", ".tgz")
 MAX_MISSING_SHARE = 0.5  # beyond this the paths of a manifest are wrong, and naming each file would not help
 
 Result = TypeVar("Result")
@@ -99,7 +100,7 @@ class Utterances:
             except UserError as error:
                 faults.append(error)
                 self._sources.append(Utterance(name, name, partial(_fail, error)))
-        if len(faults) == len(names):  # before any model is loaded
+        if faults and len(faults) == len(names):  # before any model is loaded
             raise faults[0]
         self._count = sum(1 for _ in self)
         self.passed_over = sum(1 if isinstance(each, Utterance) else len(each) for each in self._sources) - self._count
@@ -182,7 +183,7 @@ class Utterances:
         is_folder, is_file = os.path.isdir(name), os.path.isfile(name)  # noqa: PTH112, PTH113 - these never raise
         if is_url(name) or (is_folder and Corpus.exists(name)):
             return Corpus(name)
-        if is_folder or (is_file and name.lower().endswith(LISTING_SUFFIXES)):
+        if is_folder or (not _is_recording(name) if is_file else "*" in name):
             catalog = Catalog(Path(name), DiskList(), 0.0, None, self._transcripts)
             catalog.require_files(MAX_MISSING_SHARE)
             return catalog
@@ -195,7 +196,9 @@ class Utterances:
     def _with_transcript(self, file: Path) -> Record:
         """A file that is named itself has the transcript that it would have in its folder."""
         if self._transcripts and file.parent not in self._texts_beside:
-            own = takewhile(lambda record: "/" not in record.path, read_folder(file.parent))
+            _, names = next(walk(file.parent))
+            first = islice(read_folder(file.parent), sum(map(is_audio, names)))  # and never the folders below
+            own = takewhile(lambda record: "/" not in record.path, first)
             self._texts_beside[file.parent] = {record.path: record for record in own}
         return self._texts_beside.get(file.parent, {}).get(file.name, Record(file.name, file.stem))
 
@@ -213,6 +216,20 @@ def transcribed_utterances(sources: Sources) -> Utterances:
             "%d utterances of %s have no transcript, and are left out.", utterances.passed_over, utterances.title
         )
     return utterances
+
+
+def is_listing(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(LISTING_SUFFIXES)
+
+
+def _is_recording(file: str) -> bool:
+    """By its name or, if that does not tell, by whether it can be decoded."""
+    if is_audio(file) or is_listing(file):
+        return is_audio(file)
+    try:
+        return any(media_streams(Path(file)))
+    except UserError:
+        return False
 
 
 def _utterances_of(source: Corpus | Catalog | Utterance) -> Iterator[Utterance]:
