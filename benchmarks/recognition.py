@@ -6,7 +6,6 @@ python benchmarks/recognition.py language_model MODEL MANIFEST ARPA
 python benchmarks/recognition.py memory LIBRISPEECH_FOLDER MODEL
 """
 
-import csv
 import statistics
 import sys
 import tempfile
@@ -17,7 +16,7 @@ import jiwer
 import numpy as np
 import soundfile
 from jsonargparse import auto_cli
-from timing import HUBERT, run
+from timing import HUBERT, hubert_json, run
 
 MODEL = "facebook/wav2vec2-base-960h"
 PEER = """
@@ -114,11 +113,9 @@ def finetune(corpus: str, seconds: float = 40.0, rounds: int = 3, only: str = ""
 
 
 def language_model(model: str, manifest: Path, lm: Path) -> None:
-    """WER on a TSV manifest's files, greedy and with the n-gram model at the default weights."""
-    rows = list(csv.DictReader(manifest.read_text().splitlines(), delimiter="\t"))
+    """WER, greedy and with the n-gram model at the default weights."""
     for search in ([], ["--lm", lm]):
-        output, _, _ = run(*HUBERT, "transcribe", model, *(manifest.parent / row["path"] for row in rows), *search)
-        rate = jiwer.wer([row["text"] for row in rows], [line.split("\t")[1] for line in output.splitlines()])
+        rate = hubert_json("score", model, manifest, *search)["wer"]
         print(f"{'beam search' if search else 'greedy'}: WER {rate:.1%}", flush=True)
 
 
