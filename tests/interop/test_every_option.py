@@ -41,7 +41,8 @@ TAKE_EFFECT = {
     FEATURES: "--out=out/y.npz --layer=2 --precision=bf16 --json",
     EVALUATE: "--phones=fewer.ctm --mapping-share=0.5 --json",
     SWEEP: "--phones=fewer.ctm --clusters=4 --minutes=0.1 --standardize --seed=1 --precision=bf16 --json",
-    NGRAM: "--order=2 --json",
+    NGRAM: "--order=2 --unit=characters --json",
+    "ngram typed.txt out/lm.arpa": "--fold-case --drop-punctuation",
     EXPORT: "--json",
     EXPORT_LABELS: "--split=valid --json",
     TORCHAUDIO: "--heads=2 --norm-first=yes --standardize-audio=yes --dictionary=reversed --json",
@@ -85,6 +86,7 @@ def folder(tones, tmp_path_factory):
         texts = {"phones.ctm": "".join(lines), "fewer.ctm": "".join(lines[:300]), "words": "ab\n"}
         for name, text in (texts | {"letters": "\n".join(LETTERS), "reversed": "\n".join(LETTERS[::-1])}).items():
             (folder / name).write_text(text)
+        (folder / "typed.txt").write_text("A, b.")
         save_recognizer("model.ckpt")
         save_recognizer("lips.ckpt", TINY_LIPS)
         write_audio(folder / "a.wav", chirp(2))
