@@ -6,8 +6,8 @@ import tarfile
 import numpy as np
 import pytest
 import torch
-from inference_helpers import write_manifest, write_spoken
-from support import hubert, read_audio, refusal
+from inference_helpers import save_recognizer, write_manifest, write_spoken
+from support import TINY_LIPS, hubert, read_audio, refusal
 
 from hubert_lightning.inference.utterances import Utterances
 from hubert_lightning.models.clip import InputSpec
@@ -61,6 +61,12 @@ def test_a_bad_row_or_source_costs_only_its_own_result(sources, capitals, tmp_pa
     result = hubert("transcribe", capitals, manifest, tmp_path / "notes.txt", fails=True)
     assert result.out == f"one\t{SAID['one']}\n"
     assert all(words in result.err for words in ("(late): beyond the end", "absent.wav", "notes.txt", "3 of 4"))
+
+
+def test_a_corpus_with_no_video_is_refused_once_for_the_lips(sources, tmp_path):
+    model, corpus = save_recognizer(tmp_path / "lips.ckpt", TINY_LIPS), sources[1][-1]
+    assert len(hubert("transcribe", model, corpus).out.splitlines()) == 2
+    assert hubert("transcribe", model, corpus, "--streams=lips", fails=True).err.count("has no video") == 1
 
 
 def test_segments_of_video_are_read_as_prepare_stores_them(talking, tmp_path):

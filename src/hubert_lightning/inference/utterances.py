@@ -116,6 +116,7 @@ class Utterances:
 
     def clips(self, input_spec: InputSpec) -> Iterator[Clip]:
         """Each good utterance, whole."""
+        self._require_stored_video(input_spec, needs_both=False)
         for number, utterance in enumerate(self):
             try:
                 clip = utterance.clip(input_spec)
@@ -127,6 +128,7 @@ class Utterances:
 
     def streams(self, input_spec: InputSpec, needs_both: bool = False) -> Iterator[Iterator[Clip]]:
         """Each utterance in successive blocks. One that fails midway ends there, and `named` drops its result."""
+        self._require_stored_video(input_spec, needs_both)
         for number, utterance in enumerate(self):
             blocks, opening = self._blocks(number, utterance, input_spec, needs_both), []
             for block in blocks:
@@ -167,6 +169,12 @@ class Utterances:
         if len(self) == 1:
             raise UserError(first)
         raise UserError(f"{len(self._faults)} of {len(self)} files could not be used. {first}")
+
+    def _require_stored_video(self, input_spec: InputSpec, needs_both: bool) -> None:
+        """Once for a whole corpus, rather than for each of its utterances."""
+        for source in self._sources:
+            if isinstance(source, Corpus) and (needs_both or not input_spec.hears):
+                source.require_video()
 
     def _blocks(self, number: int, utterance: Utterance, input_spec: InputSpec, needs_both: bool) -> Iterator[Clip]:
         try:
