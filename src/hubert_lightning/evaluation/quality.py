@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet, UnitSequence, unit_usage
 from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.accuracy import MAPPING_SHARE, frame_accuracy, mapping_part
@@ -68,17 +69,27 @@ def count_pairs(
         frames = alignments.frames(sequence.id, len(units))
         np.add.at(joint, (frames[frames != UNALIGNED], units[frames != UNALIGNED]), 1)
     if not joint.any():
-        raise UserError(
-            f"No utterance has phone times: the corpus has ids such as {example}, "
-            f"and the alignments {next(iter(alignments.spans))}."
-        )
+        raise unmatched_error(example, next(iter(alignments.spans)))
     return joint
 
 
-def coverage(joint: np.ndarray, num_frames: int, rate: int) -> dict[str, float]:
-    """How much audio the counts come from, of a whole that has so many frames at `rate`."""
-    seconds = float(joint.sum() / SHORT_RATE)
-    return {"scored_seconds": seconds, "scored_share": float(joint.sum() / (num_frames * SHORT_RATE // rate))}
+def alignments_for(phones: Path, source: str) -> Alignments:
+    """Phone times under the ids of a source. Only a prepared corpus has cut its recordings into pieces."""
+    alignments = read_alignments(phones)
+    return follow_pieces(alignments, Corpus(source)) if Corpus.exists(source) else alignments
+
+
+def unmatched_error(audio_id: str, aligned_id: str) -> UserError:
+    return UserError(
+        f"No utterance has phone times: the audio has ids such as {audio_id}, and the times {aligned_id}. "
+        "Give the --phones that belong to this audio."
+    )
+
+
+def coverage(joint: np.ndarray, num_frames: int | None, rate: int) -> dict[str, float | None]:
+    """How much audio the counts come from, of a whole that has so many frames at `rate`, if that is known."""
+    share = None if num_frames is None else float(joint.sum() / (num_frames * SHORT_RATE // rate))
+    return {"scored_seconds": float(joint.sum() / SHORT_RATE), "scored_share": share}
 
 
 def scores(joint: np.ndarray, rate: int = FRAME_RATE) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.corpus.mixture import Sampling
+from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation import layers
 from hubert_lightning.evaluation.quality import evaluate
 from hubert_lightning.runs.stages import LAYERS_FILE
@@ -26,9 +27,15 @@ def cluster_stage(
     if sweep:
         if not (folder / LAYERS_FILE).exists() or not Path(codebook).exists():
             shared = {name: settings[name] for name in ("standardize", "seed", "precision")}
-            write_json(folder / LAYERS_FILE, layers.sweep(settings["features"], **sweep, **shared))
-        settings["layer"] = max(read_json(folder / LAYERS_FILE), key=lambda row: row["pnmi"])["layer"]
-        log.info("Layer %d has the highest PNMI", settings["layer"])
+            rows = layers.sweep(settings["features"], **sweep, **shared)
+            if "best" not in rows[0]:
+                raise UserError(
+                    f"`layer: best` finds no transcripts in {sweep['corpus']}, as long recordings lose theirs when "
+                    "they are cut. Give --phones or the layer's number, or list shorter segments in a manifest."
+                )
+            write_json(folder / LAYERS_FILE, rows)
+        settings["layer"] = layers.best_layer(read_json(folder / LAYERS_FILE))
+        log.info("Layer %d is best by the %s", settings["layer"], "phone times" if "phones" in sweep else "transcripts")
     fit = cluster(codebook=Path(codebook), sampling=Sampling(**sampling), **settings)
     log.info("Fitted %d clusters to %d frames on the %s", fit["clusters"], fit["frames"], fit["device"])
     return fit
