@@ -24,6 +24,8 @@ UNITS = "units layer.book a.wav --precision=fp32"
 FEATURES = "features model.ckpt a.wav --out=out/x.npz --layer=1"
 EVALUATE = "evaluate labels --phones=phones.ctm"
 SWEEP = "sweep model.ckpt corpus --phones=phones.ctm --clusters=8 --precision=fp32"
+PROBED = "sweep model.ckpt spelt"
+ABX = "abx model.ckpt corpus --phones=mixed.ctm"
 NGRAM = "ngram texts out/lm.arpa"
 EXPORT = "export model.ckpt out/exported"
 EXPORT_LABELS = "export-labels corpus labels out"
@@ -43,6 +45,10 @@ TAKE_EFFECT = {
     SWEEP: "--phones=fewer.ctm --clusters=4 --minutes=0.1 --standardize --seed=1 --precision=bf16 --json",
     NGRAM: "--order=2 --unit=characters --json",
     "ngram typed.txt out/lm.arpa": "--fold-case --drop-punctuation",
+    PROBED: "--symbols=phones --no-transcripts",
+    "sweep model.ckpt corpus": "--standardize --minutes=0.05",
+    ABX: "--phones=fewer.ctm --layer=1 --context=any --span=phone --no-subsample --standardize --seed=1"
+    " --precision=bf16 --json",
     EXPORT: "--json",
     EXPORT_LABELS: "--split=valid --json",
     TORCHAUDIO: "--heads=2 --norm-first=yes --standardize-audio=yes --dictionary=reversed --json",
@@ -60,7 +66,13 @@ REFUSED = {
     "units mfcc.book a.wav": "--precision=bf16",
     FEATURES: f"--layer=3 {DEVICES}",
     EVALUATE: "--mapping-share=1",
-    SWEEP: f"--clusters=0 --minutes=0 --clusters=9999 --seed=-1 {DEVICES}",
+    SWEEP: f"--clusters=0 --minutes=0 --clusters=9999 --seed=-1 --symbols=phones --no-transcripts {DEVICES}",
+    "sweep model.ckpt corpus": "--clusters=8 --symbols=characters",
+    ABX: f"--layer=3 --seed=-1 {DEVICES}",
+    f"{ABX} --no-subsample --layer=1": "--seed=1",
+    f"{ABX} --context=any": "--span=triphone",
+    "abx mfcc.book corpus --phones=phones.ctm": "--layer=1 --standardize --precision=bf16",
+    "abx mfcc corpus --phones=phones.ctm": "--layer=1 --precision=bf16",
     NGRAM: "--order=1",
     EXPORT_LABELS: "--split=a/b",
     TORCHAUDIO: "--layer=1 --features=mfcc --features= --codebook=layer.book",
@@ -69,6 +81,7 @@ REFUSED = {
     TRANSFORMERS: "--heads=4 --norm-first=no --standardize-audio=no --dictionary=letters",
 }
 NAMES = ["transcribe", "units", "features", "evaluate", "sweep", "ngram", "export", "export-labels", "import"]
+NAMES += ["abx"]
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +97,8 @@ def folder(tones, tmp_path_factory):
             for frame, unit in enumerate(each.units)
         ]
         texts = {"phones.ctm": "".join(lines), "fewer.ctm": "".join(lines[:300]), "words": "ab\n"}
+        drawn = np.random.default_rng(0).integers(2, size=len(lines))  # so that ABX has errors
+        texts["mixed.ctm"] = "".join(f"{line[:-2]}{phone}\n" for line, phone in zip(lines, drawn, strict=True))
         for name, text in (texts | {"letters": "\n".join(LETTERS), "reversed": "\n".join(LETTERS[::-1])}).items():
             (folder / name).write_text(text)
         (folder / "typed.txt").write_text("A, b.")
@@ -93,6 +108,7 @@ def folder(tones, tmp_path_factory):
         write_audio(folder / "b.wav", chirp(2, pitch=900))
         write_numbered(folder / "video.mp4")
         write_corpus(folder / "texts", [[np.zeros(400)] * 2], ["a b ab ba", "aba a bab"])
+        write_corpus(folder / "spelt", [[chirp(1.2), chirp(1.2, pitch=900)]], ["a b ab", "ba a"])
         torch.save(torchaudio_model(outputs=5).state_dict(), "asr.pth")
         head = torch.nn.Linear(32, 8).state_dict(prefix="final_proj.") | {"label_embs_concat": torch.randn(7, 8)}
         save_fairseq("pretrained.pt", model=fairseq_tensors(torchaudio_model()) | head, cfg=fairseq_settings())
@@ -125,7 +141,7 @@ def test_no_option_is_missing_from_the_tables(name):
 
     def tried(table):
         options = [option for command in table if command.split()[0] == name for option in table[command].split()]
-        return {option[2:].partition("=")[0].replace("-", "_") for option in options}
+        return {option[2:].partition("=")[0].removeprefix("no-").replace("-", "_") for option in options}
 
     # With no GPU, no other device can be chosen.
     assert tried(TAKE_EFFECT) | (tried(REFUSED) & {"device"}) == {*parameters[positionals:], "json"}

@@ -186,10 +186,8 @@ class Plan:
                 require_learned_codebook(name_of(units.features), layers, units.layer)
             _require_suitable(units, shape)
             if units.layer == "best":
-                if not self.phones:
-                    raise UserError(f"`layer: best` in {name} compares layers against phone times. Give --phones.")
-                call["sweep"] = {"corpus": self.valid.location, "phones": self.phones}
-                identity["phones"] = self.alignments
+                call["sweep"], judged_by = self._sweep(name)
+                identity |= judged_by
             corpora = [each.location for each in self.train]
             clusterings.append(call | {"corpus": corpora, "codebook": f"{folder}/codebook.safetensors"})
             identities.append(identity)
@@ -214,6 +212,25 @@ class Plan:
         outputs = [f"{folder}/quality.json" for folder in folders]
         self.stages.append(Stage(f"{name}.evaluate", "evaluate", calls, outputs, {"phones": self.alignments}))
         return folders
+
+    def _sweep(self, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments of the sweep that chooses a round's layer, and what decides its result."""
+        begun = [each for stage in self.begun if stage.name == f"{name}.cluster" for each in stage.settings["targets"]]
+        # Phone times that are given later score the units, and leave the layer as it was chosen.
+        if self.phones and not any("transcripts" in each for each in begun):
+            return {"corpus": self.valid.location, "phones": self.phones}, {"phones": self.alignments}
+        inputs = (self.valid, *self.train)
+        transcribed = next((each for each in inputs if each.has_transcripts and each.utterances > 1), None)
+        if transcribed is None:
+            raise UserError(
+                f"`layer: best` in {name} compares layers by transcripts or phone times. "
+                "Give a --valid with several transcribed utterances, or --phones, or the layer's number."
+            )
+        finetuning = self.recipe.finetune
+        symbols = finetuning.data.get("symbols") if finetuning and not finetuning.valid else None
+        symbols = next((each["symbols"] for each in begun if "symbols" in each), symbols)
+        identity = {"transcripts": transcribed.fingerprint, "symbols": symbols}
+        return {"corpus": transcribed.location, "symbols": symbols}, identity
 
     def _finetune(self, finetuning: Finetuning, valid: Input) -> None:
         train, preparation = self.train, self._finetune_preparation
