@@ -14,6 +14,7 @@ from support import TINY_RECIPE, hubert, refusal
 from hubert_lightning.evaluation import layers
 from hubert_lightning.report import plots
 from hubert_lightning.report.curves import read_curves
+from hubert_lightning.report.quality import quality_section
 from hubert_lightning.report.report import report
 from hubert_lightning.report.spectrogram import Tier, spectrogram
 from hubert_lightning.runs.stages import Run
@@ -183,6 +184,47 @@ def test_replayed_steps_count_once(tmp_path):
     lines = [json.dumps({"trainer/global_step": step, "train/loss": loss}) for step, loss in logged]
     (tmp_path / "metrics.jsonl").write_text("\n".join([*lines, '{"trainer/glo']))
     assert read_curves(tmp_path)["train/loss"] == {1: 5.0, 2: 4.5, 3: 3.5}
+
+
+def test_pnmi_is_compared_only_at_equal_numbers_of_units():
+    sets = {"round1": (1000, 0.51), "round2": (200, 0.52), "round3": (200, 0.53), "final": (100, 0.54)}
+    rows = [{"units": name, "clusters": count, "pnmi": pnmi} for name, (count, pnmi) in sets.items()]
+    models = {
+        "round1": [{"layer": 1, "pnmi": 0.41}, {"layer": 2, "pnmi": 0.3}],
+        "round2": [{"layer": 1, "pnmi": 0.2}, {"layer": 2, "pnmi": 0.42}],
+    }
+    with mock.patch.object(plots, "bar_plot", return_value="") as bars:
+        captions = Page(quality_section(rows, models)).texts["figcaption"]
+    assert [call.args[0] for call in bars.call_args_list] == [
+        {"round1, layer 1": 0.41, "round2, layer 2": 0.42},
+        {"round2": 0.52, "round3": 0.53},
+    ]
+    assert captions[:2] == ["PNMI of each model's best layer, with 100 units", "PNMI of the sets of 200 units"]
+
+
+def test_with_no_phone_times_transcripts_choose_the_layer_and_later_ones_leave_it(speech, tmp_path, undrawn):
+    recipe = merged(TINY_RECIPE, {"rounds": {"round2": {"targets": {"layer": "best"}}}, "trainer": {"max_steps": 1}})
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(recipe))
+    sources = ["--train", min((speech / "train").iterdir()), "--valid", speech / "valid"]
+    command = ["run", tmp_path / "tiny.yaml", *sources, "--out", tmp_path / "run", "--prepare.workers=1", "--json"]
+    assert "`layer: best` in round2" in refusal(*command, "--prepare.transcripts=false")
+    rows = hubert(*command).json
+    swept = json.loads((tmp_path / "run/round2/units/layers.json").read_text())
+    assert [row["layer"] for row in swept if row["best"]] == [rows[1]["layer"]]
+    captions = Page((tmp_path / "run/report.html").read_text()).texts["figcaption"]
+    assert {"Symbol NMI of each model's layers", "Probe loss of each model's layers"} <= set(captions)
+    assert [path.parent.name for path in tmp_path.glob("run/*/layer-sweep.json")] == ["round2"]
+
+    scored = hubert(*command, "--phones", speech / "valid.phones.ctm")
+    assert scored.json[1]["layer"] == rows[1]["layer"] and scored.json[1]["pnmi"] > 0
+    assert "] round2.cluster" not in scored.err
+    assert "PNMI of each model's layers" in Page((tmp_path / "run/report.html").read_text()).texts["figcaption"]
+
+
+def test_effective_ranks_come_with_their_limit(undrawn):
+    page = Page(quality_section([], {"round1": [{"layer": 1, "effective_rank": 9.0}]}))
+    assert page.texts["figcaption"] == ["Effective rank of each model's layers"]
+    assert "does not say which layer is best" in page.text and "PNMI" not in page.text
 
 
 def test_another_folder_is_refused(tmp_path):

@@ -33,7 +33,7 @@ def training_plots(folder: Path, targets: list[str]) -> dict[str, str]:
         suffix = f"_{number}" if number > 1 else ""
         training, validation = splits(f"commonest_unit_accuracy{suffix}")
         baseline = training if training.points else validation
-        groups["Masked accuracy" + f" on {name}" * (len(targets) > 1)] = [
+        groups[f"Masked accuracy on {name}" if len(targets) > 1 else "Masked accuracy"] = [
             *splits(f"masked_accuracy{suffix}"),
             replace(baseline, name="commonest unit", colour=GREY, is_baseline=True),
         ]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hubert_lightning.evaluation import layers
+from hubert_lightning.evaluation.layers import Rows
 from hubert_lightning.report.validation import Validation
 from hubert_lightning.runs.artifacts import fingerprint_of
 from hubert_lightning.runs.stages import LAYERS_FILE, Run, Stage
@@ -14,8 +15,6 @@ log = logging.getLogger(__name__)
 
 SWEEP_FILE = "layer-sweep.json"
 SWEEP_MINUTES = 10.0
-
-Rows = list[dict[str, Any]]
 
 
 def layer_scores(run: Run, validation: Validation) -> dict[str, Rows]:
@@ -46,7 +45,9 @@ def _sweep(run: Run, stage: Stage, validation: Validation) -> Rows:
     model = run.folder / stage.outputs[0]
     of_layers = [call for call in run.calls("cluster") if call["layer"] is not None]
     like = [call for call in of_layers if call["features"] == stage.outputs[0]] or of_layers
-    options = {"minutes": SWEEP_MINUTES, "standardize": bool(like and like[-1]["standardize"])}
+    options: dict[str, Any] = {"minutes": SWEEP_MINUTES, "standardize": bool(like and like[-1]["standardize"])}
+    if validation.phones_fingerprint is None and validation.corpus and validation.corpus.header["transcribed"]:
+        options["symbols"] = _symbols(run)
     settings = options | {
         "phones": validation.phones_fingerprint,
         "model": fingerprint_of(run.folder, stage.outputs[0]),
@@ -54,9 +55,18 @@ def _sweep(run: Run, stage: Stage, validation: Validation) -> Rows:
     kept = model.with_name(SWEEP_FILE)
     if kept.exists() and (stored := read_json(kept))["settings"] == settings:
         return stored["layers"]
-    if not (validation.phones and validation.corpus):
+    phones_have_gone = validation.phones_fingerprint is not None and validation.phones is None
+    if phones_have_gone or not validation.corpus:
         return []
     log.info("Scoring each layer of %s", model.parent.name)
-    rows = layers.sweep(str(model), validation.corpus.location, validation.phones, **options)  # type: ignore[arg-type]
+    rows = layers.sweep(str(model), validation.corpus.location, validation.phones, **options)
     write_json(kept, {"settings": settings, "layers": rows})
     return rows
+
+
+def _symbols(run: Run) -> str | None:
+    """What fine-tuning reads the validation transcripts as, if it reads them."""
+    for stage in run.stages:
+        if stage.task == "ctc" and stage.calls[0]["data"]["valid"] == run.corpora["valid"][0]:
+            return stage.settings["data"]["symbols"]
+    return None

@@ -1,7 +1,7 @@
 """`hubert report`."""
 
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from hubert_lightning.report import page, plots
 from hubert_lightning.report.curves import training_plots
 from hubert_lightning.report.lattice import lattice_plot
 from hubert_lightning.report.layer_scores import layer_scores
+from hubert_lightning.report.quality import quality_section
 from hubert_lightning.report.spectrogram import SECONDS, Tier, spectrogram
 from hubert_lightning.report.validation import Validation
 from hubert_lightning.runs.scores import results
@@ -26,6 +27,7 @@ from hubert_lightning.units.kohonen import parse_lattice
 MAX_UTTERANCES = 500
 RESULT_COLUMNS = {  # the main figures first, where a phone shows them
     "units": ("Name", ""),
+    "clusters": ("Units", "d"),
     "pnmi": ("PNMI", ".3f"),
     "frame_accuracy": ("Frame accuracy", ".1%"),
     "scored_share": ("Audio scored", ".0%"),
@@ -35,7 +37,6 @@ RESULT_COLUMNS = {  # the main figures first, where a phone shows them
     "layer": ("Layer", "d"),
     "context": ("Context", "d"),
     "lattice": ("Lattice", ""),
-    "clusters": ("Units", "d"),
     "used_units": ("In use", "d"),
     "entropy_bits": ("Entropy, bits", ".2f"),
     "phone_purity": ("Phone purity", ".3f"),
@@ -75,12 +76,7 @@ def report(folder: Path) -> Path:
             "phone's share, and white if it never won. Phones that share neurons have similar hues.",
             _lattices(rows, counts, phones),
         ),
-        page.section(
-            "Quality by round and layer",
-            "PNMI is the share of the uncertainty about a frame's phone that its unit removes. Each layer is clustered "
-            "afresh on a sample of the validation audio, so its score differs from that of a round's units.",
-            [page.panels(_quality_plots(run, validation, rows))],
-        ),
+        quality_section(rows, layer_scores(run, validation)),
         page.section(
             "An utterance",
             "The spectrogram, above any phones and units. A blue box is a stretch of one unit.",
@@ -109,6 +105,8 @@ def report(folder: Path) -> Path:
 
 def _about_results(rows: list[dict[str, Any]]) -> str:
     text = "Measured on the validation audio."
+    if len({row["clusters"] for row in rows if "pnmi" in row}) > 1:
+        text += " More units score higher for that reason alone, so compare only rows with as many units."
     if baselines := [row["commonest_phone_accuracy"] for row in rows if row.get("frame_accuracy") is not None]:
         text += (
             " For frame accuracy, each unit is read as its commonest phone in a small part of the aligned utterances, "
@@ -146,20 +144,6 @@ def _aligned_utterances(validation: Validation) -> np.ndarray:
             spans = validation.alignments.spans
             numbers += islice((n for n, entry in enumerate(shards.metadata()) if entry["id"] in spans), MAX_UTTERANCES)
     return np.array(numbers, dtype=int)
-
-
-def _quality_plots(run: Run, validation: Validation, rows: list[dict[str, Any]]) -> dict[str, str]:
-    drawn = {}
-    if by_round := {row["units"]: row["pnmi"] for row in rows if "pnmi" in row}:
-        drawn["PNMI of each round's units"] = plots.bar_plot(by_round, "PNMI")
-    models = layer_scores(run, validation)
-    for key in ("pnmi", "phone_purity") if models else ():
-        lines = [
-            plots.Line(name, {row["layer"]: row[key] for row in layers}, colour)
-            for (name, layers), colour in zip(models.items(), cycle(plots.COLOURS))
-        ]
-        drawn[f"{RESULT_COLUMNS[key][0]} of each model's layers"] = plots.line_plot(lines, "layer")
-    return drawn
 
 
 def _utterance(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
