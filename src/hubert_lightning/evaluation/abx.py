@@ -55,7 +55,7 @@ def abx(
         context: `within` compares only phones that have the same two neighbours, and `any` all phones.
         span: What is cut out for each of the phone times: `triphone`, which is the default within contexts, or `phone`.
         subsample: Take at most 10 tokens of a phone for each context and speaker, and X from at most 5 other
-            speakers, as ZeroSpeech does. That is the default. Without it, time grows with the square of the audio.
+            speakers, as ZeroSpeech does. Without it, time grows with the square of the audio.
         standardize: Give each utterance's features zero mean and unit variance.
         seed: Decides the sample.
         device: auto, cpu, cuda or cuda:N.
