@@ -19,6 +19,7 @@ _NO_NOISE = {
 LATER_SETTINGS = {
     # Corpora and codebooks
     "video": False,
+    "speech_only": False,
     "lattice": None,
     "radius": None,
     "context": 0,
