@@ -37,7 +37,7 @@ def resampled_blocks(decoder: Decoder, start: float = 0.0, end: float | None = N
     rate = decoder.rate
     if rate not in SAMPLE_RATES:
         raise BadAudio(f"unreadable (its sample rate is {rate} Hz)")
-    first = round(start * rate)
+    first, end = round(start * rate), end or decoder.end
     wanted = None if end is None else round(end * rate) - first
     resampler = None if rate == SAMPLE_RATE else soxr.ResampleStream(rate, SAMPLE_RATE, 1)
     taken = given = 0

@@ -1,29 +1,56 @@
-"""What every audio decoder gives, and how it fails."""
+"""What every audio decoder takes and gives, and how it fails."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+
+from hubert_lightning.media.channels import Mixer
 
 
 class BadAudio(Exception):
     """The message says what is wrong, and reads well after the file's name and a colon."""
 
 
+class Track(NamedTuple):
+    """A file or its bytes, and what to take from it."""
+
+    file: Path | bytes
+    channels: tuple[int, ...] = ()
+    """Counted from 0. With none named, all are mixed."""
+    duration: tuple[float, float] | None = None
+    """The seconds to take from the start, and by how much they may fall short of the file through rounding alone."""
+
+
 class Decoder(ABC):
     rate: int
+    num_channels: int
     seconds: float
     """From the header; 0 if it does not say. Of joined files, it may be the first one's."""
     length_is_stated: bool
     """Whether `seconds` is more than a guess."""
     lost_seconds: float = 0.0
     """How much of what has been read could not be decoded. Silence stands for it, so that later times hold."""
+    channels: tuple[int, ...] = ()
+    """Those of its track."""
+    end: float | None = None
+    """The second at which its track ends, if that is before the file does."""
 
     @abstractmethod
     def blocks(self, first: int) -> Iterator[np.ndarray]:
-        """(samples,) float32 with the channels averaged, from sample `first` on."""
+        """(samples,) float32 with the channels mixed, from sample `first` on."""
 
+    def downmix(self, block: np.ndarray) -> np.ndarray:
+        """The file's (channels, samples) to the track's (samples,)."""
+        if not self.channels:
+            return self._mixer(block)
+        if max(self.channels) >= len(block):
+            raise BadAudio(f"no such channel (it has {len(block)}, counted from 0, and {max(self.channels)} is named)")
+        return self._mixer(block[list(self.channels)])
 
-def downmix(channels: np.ndarray) -> np.ndarray:
-    """(channels, samples) to (samples,). Adding rows is many times faster than a mean over interleaved channels."""
-    return channels[0] if len(channels) == 1 else sum(channels[1:], channels[0]) / len(channels)
+    @cached_property
+    def _mixer(self) -> Mixer:
+        return Mixer(self.rate)

@@ -16,9 +16,10 @@ import soundfile
 import soxr
 
 from hubert_lightning.frames import SAMPLE_RATE
-from hubert_lightning.media.decoder_base import BadAudio, Decoder, downmix
+from hubert_lightning.media.decoder_base import BadAudio, Decoder, Track
 from hubert_lightning.media.ffmpeg import MISSING_SHARE, FFmpegDecoder
 from hubert_lightning.media.joins import XING_HEADER, Contents, find_parts, tag_size, unlisted_bytes
+from hubert_lightning.media.shorten import HEADER_BYTES, ShortenDecoder, is_shortened
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class SndfileDecoder(Decoder):
 
     def __init__(self, source: Path | bytes, file: soundfile.SoundFile, head: bytes) -> None:
         self.source, self.file = source, file
-        self.rate, self.seconds = file.samplerate, file.frames / file.samplerate
+        self.rate, self.num_channels, self.seconds = file.samplerate, file.channels, file.frames / file.samplerate
         # libsndfile reads a cut file as a shorter one, and says so only in its log.
         sizes = re.search(r"(?:data|riff|SSND|Data Size) *: (\d+) \(should be (\d+)\)", file.extra_info)
         stated, found = map(int, sizes.groups()) if sizes else (0, 0)
@@ -92,7 +93,7 @@ class SndfileDecoder(Decoder):
             block = self.file.read(wanted, dtype="float32", always_2d=True)
             if len(block) < wanted or (self.file.format == "OGG" and "reports a hole" in self.file.extra_info):
                 return
-            yield downmix(block.T)[max(0, first - position) :]
+            yield self.downmix(block.T)[max(0, first - position) :]
             position += wanted
 
     def _damaged_flac(self, first: int) -> Iterator[np.ndarray]:
@@ -105,13 +106,14 @@ class SndfileDecoder(Decoder):
                 block = file.read(wanted, dtype="float32", always_2d=True)
             missing = 0 if len(block) == wanted else missing + wanted
             self.lost_seconds += wanted / self.rate if missing else 0
-            yield np.zeros(wanted, np.float32) if missing else downmix(block.T)
+            yield np.zeros(wanted, np.float32) if missing else self.downmix(block.T)
         if missing > MISSING_SHARE * self.file.frames:
             raise BadAudio(ENDS_EARLY)
 
     def _damaged_blocks(self, first: int) -> Iterator[np.ndarray]:
         with ExitStack() as stack, _ffmpeg_faults():
             rest = FFmpegDecoder(stack.enter_context(_open(self.source)), stack, length_is_stated=True)
+            rest.channels = self.channels
             yield from _taken_over(self, rest, first)
 
 
@@ -128,14 +130,28 @@ class OtherDecoder(FFmpegDecoder):
 
 
 @contextmanager
-def open_decoder(source: Path | bytes) -> Iterator[Decoder]:
+def open_decoder(source: Path | bytes | Track) -> Iterator[Decoder]:
     """Any fault in opening or decoding, inside the block too, is raised as BadAudio."""
+    track = source if isinstance(source, Track) else Track(source)
+    with _open_file(track.file) as decoder:
+        decoder.channels = track.channels
+        if track.duration:
+            seconds, rounding = track.duration
+            decoder.end = seconds if decoder.seconds >= seconds + rounding else None
+        yield decoder
+
+
+@contextmanager
+def _open_file(source: Path | bytes) -> Iterator[Decoder]:
     with ExitStack() as stack:
         try:
             file = stack.enter_context(_open(source))
-            head = file.read(1024)
+            head = file.read(HEADER_BYTES)
             if not head:
                 raise BadAudio("empty")
+            if is_shortened(head):
+                yield ShortenDecoder(source)
+                return
             is_exact_mp3 = _is_exact_mp3(file, head)
             # Chosen by content, since extensions lie.
             sound = _open_sndfile(source, head) if head.startswith(SNDFILE_SIGNATURES) or is_exact_mp3 else None
@@ -159,7 +175,7 @@ def _joined_blocks(whole: Decoder, source: Path | bytes, parts: list[slice], fir
     """The parts in turn, at the rate of `whole`, from its sample `first` on."""
     skip = first / whole.rate
     for span in parts:
-        with _contents(source) as data, open_decoder(data[span]) as part:
+        with _contents(source) as data, open_decoder(Track(data[span], whole.channels)) as part:
             if skip:
                 seconds = part.seconds if part.length_is_stated else _decoded_seconds(data[span])
                 if round(skip * part.rate) >= round(seconds * part.rate):

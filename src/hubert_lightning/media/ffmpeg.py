@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
-from hubert_lightning.media.decoder_base import BadAudio, Decoder, downmix
+from hubert_lightning.media.decoder_base import BadAudio, Decoder
 
 if TYPE_CHECKING:
     import av
@@ -36,6 +36,7 @@ class FFmpegDecoder(Decoder):
         if stream.codec_context.name == "flac":
             stream.codec_context.options = {"err_detect": "crccheck+explode"}  # or damage is decoded as noise
         self.rate, self.tick, self.origin = stream.rate, float(stream.time_base or 0), stream.start_time or 0
+        self.num_channels = stream.codec_context.channels
         self.seconds = stream.duration * self.tick if stream.duration else (self.container.duration or 0) / av.time_base
         # Other containers' lengths are guessed from the bit rate, or include a video track.
         self.format = name = self.container.format.name
@@ -90,11 +91,11 @@ class FFmpegDecoder(Decoder):
                 queue.write(converted)
             if queue.samples > BLOCK + AAC_FRAME and (block := queue.read(BLOCK)):
                 position += BLOCK
-                yield downmix(block.to_ndarray())
+                yield self.downmix(block.to_ndarray())
         excess = position + queue.samples - round(self.seconds * self.rate)
         padding = excess if "mp4" in self.format and 0 < excess < AAC_FRAME else 0  # AAC pads its last frame
         if queue.samples > padding and (block := queue.read(queue.samples - padding)):
-            yield downmix(block.to_ndarray())
+            yield self.downmix(block.to_ndarray())
 
     def _frames(self) -> Iterator["av.AudioFrame | float"]:
         """The frames, with the seconds of any gap between two. Bad packets at either end are tags and padding."""

@@ -1,19 +1,28 @@
 """Reading the lines, tables and times in users' text files."""
 
+import gzip
 import math
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from hubert_lightning.errors import UserError
 
 MAX_LINE_CHARACTERS = 1_000_000
 
 
+def open_text(path: Path) -> IO[str]:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig")
+    return path.open(encoding="utf-8-sig")
+
+
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Every line with its number, and without its ending."""
+    """Every line with its number, and without its ending. A file named *.gz is decompressed."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with open_text(path) as file:
             number = 0
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
                 number += 1
@@ -25,6 +34,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield number, line
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
