@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.silence import silence_share
 from hubert_lightning.frames import SAMPLE_RATE
 
 LENGTH_EDGES_SECONDS = (0, 1, 2, 4, 8, 12, 16, 24, 40, 60)
 
 
 def describe(corpus: Corpus) -> dict[str, Any]:
-    """Plain values, read from the header and the index. No shard is opened."""
+    """Plain values, from the header and the index. Only the share of silence needs audio, and reads a sample."""
     header, seconds = corpus.header, corpus.num_samples / SAMPLE_RATE
     language_seconds = np.bincount(corpus.index["language"], seconds, len(header["languages"]))
     counts, _ = np.histogram(seconds, [*LENGTH_EDGES_SECONDS, np.inf])
@@ -20,6 +21,8 @@ def describe(corpus: Corpus) -> dict[str, Any]:
         "utterances": len(corpus),
         "seconds": header["seconds"],
         "hours": header["seconds"] / 3600,
+        "silence_share": silence_share(corpus),
+        "non_speech_hours_left_out": header.get("non_speech_seconds", 0.0) / 3600,
         "video": corpus.has_video,
         "shards": len(corpus.shards),
         "speakers": header["speakers"],

@@ -17,10 +17,13 @@ import numpy as np
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.media.decoders import BadAudio, SndfileDecoder, open_decoder
+from hubert_lightning.prepare.runs import Runs
 from hubert_lightning.prepare.sources import open_source
+from hubert_lightning.prepare.sources.hugging_face import is_table
 from hubert_lightning.prepare.sources.record import Record, stem
 from hubert_lightning.system.disk_list import DiskList
 from hubert_lightning.system.files import fingerprint
+from hubert_lightning.system.names import find_file
 
 PROBES = 64
 MAX_SHARD_SECONDS = 3 * 3600
@@ -29,6 +32,8 @@ SECTION_SECONDS = 120
 MAX_RECORDING_HOURS = 100
 MAX_UTTERANCE_SECONDS = 600
 MEASURED_FILES = 1000
+PROBED_RUNS, MEASURED_RUNS = 4, 16
+BATCH = 256  # part of the fingerprint
 
 
 @dataclass(frozen=True)
@@ -61,32 +66,37 @@ class Catalog:
         self._rows, self._language, self._transcripts = rows, language, transcripts
         self._section_seconds = max(SECTION_SECONDS, 3 * max_seconds)
         self._sizes = array("q")  # -1 for a missing file
-        self.has_transcripts = self.has_video_files = False
+        self.has_transcripts = self._has_untranscribed = self.has_video_files = self.has_cells = False
         self.left_out: list[int] = []
+        self._runs = Runs()
         languages: set[str | None] = set()
         hashes, files, stamps = array("q"), array("q"), array("q")
-        digest = hashlib.sha256()
-        prefix, last_path, file_size, stamp = f"{self.root}/", None, -1, 0
-        while batch := list(islice(listing.records, 256)):
-            for record in batch:
-                if record.path != last_path:
-                    last_path = record.path
-                    file_size, stamp = _size_and_stamp(last_path if last_path[0] == "/" else prefix + last_path)
-                stamps.append(stamp)
-                files.append(hash((last_path, record.span, record.video)))
-                self._sizes.append(record.span[1] if record.span and file_size >= 0 else file_size)
+        digest, selection = hashlib.sha256(), hashlib.sha256()
+        for batch in _batches(listing.records, self.root):
+            records = [record for record, _, _ in batch]
+            first = len(rows)
+            for record, size, stamp in batch:
+                self._runs.note(len(rows), record, self.root)
                 rows.append(record[:])
-                hashes.append(hash(record.id))
-                languages.add(record.language)
-                self.has_transcripts |= bool(record.text)
-                self.has_video_files |= record.video is not None
+                self._sizes.append(size)
+                stamps.append(stamp)
+            files.extend([hash((record.path, record.span, record.cell, record.video)) for record in records])
+            hashes.extend([hash(record.id) for record in records])
+            languages.update([record.language for record in records])
+            self.has_transcripts |= any(record.text for record in records)
+            self._has_untranscribed |= not all(record.text for record in records)
+            self.has_video_files |= any(record.video for record in records)
+            self.has_cells |= any(record.cell for record in records)
             # Paths are left out, so that the data may move.
-            facts = [(record.path.rpartition("/")[2], record[1:7]) for record in batch]
-            digest.update(json.dumps([facts, self._sizes[-len(batch) :].tolist()]).encode())
+            facts = [(record.path.rpartition("/")[2], record[1:7]) for record in records]
+            digest.update(json.dumps([facts, self._sizes[first:].tolist()]).encode())
+            selection.update(json.dumps([(record.channels, record.duration) for record in records]).encode())
         if not len(self):
             raise UserError(f"{source} holds no audio. Give a folder with audio files in it, or a manifest with rows.")
         self.fingerprint = digest.hexdigest()[:16]
         """Of the rows, names and sizes. `contents.py` compares what the files hold."""
+        self.selection = selection.hexdigest()[:16]
+        """Of the rows' channels and durations, which corpora from release 0.3.0 do not record."""
         self.sizes, self.id_hashes, self._files, self._stamps = (
             np.frombuffer(each, np.int64) for each in (self._sizes, hashes, files, stamps)
         )
@@ -102,9 +112,21 @@ class Catalog:
         if record.id in self._shared_ids and not record.id_is_given:
             # The id is a key in an archive, or a file's name followed by any times.
             rest = f"/{record.id}" if record.span else record.id.removeprefix(stem(record.path))
+            if is_table(record.path):  # all of whose rows may have one name
+                rest = f"/{number}"
             record = record._replace(id=record.path + rest)
         text = record.text if self._transcripts else None
         return record._replace(text=text, language=record.language or self._language)
+
+    @property
+    def may_be_cut(self) -> bool:
+        """Whether any record has neither a transcript nor units to keep it whole."""
+        return not self.units and (self._has_untranscribed or not self._transcripts)
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether its records must be read in their order to be read quickly."""
+        return bool(self._runs)
 
     def fingerprint_without(self, numbers: Sequence[int]) -> str:
         return fingerprint([self.fingerprint, sorted(set(numbers))]) if numbers else self.fingerprint
@@ -131,6 +153,7 @@ class Catalog:
 
         Half is drawn by size, so that a few long recordings among many clips are not missed.
         """
+        total, numbers = len(numbers), self._runs.few(numbers, MEASURED_RUNS)
         chances = np.ones(len(numbers))
         if len(numbers) > MEASURED_FILES:
             sizes = self.sizes[numbers].clip(1)
@@ -138,7 +161,7 @@ class Catalog:
         for place in np.flatnonzero(np.diff(np.floor(chances.cumsum() + 0.5), prepend=0)).tolist():
             record = self[int(numbers[place])]
             with suppress(BadAudio, OSError):
-                yield record, stated_seconds(record, self.root), 1 / chances[place]
+                yield record, stated_seconds(record, self.root), total / len(numbers) / chances[place]
 
     def require_files(self, max_missing_share: float) -> None:
         missing = np.flatnonzero(self.sizes < 0)
@@ -151,7 +174,8 @@ class Catalog:
     @cached_property
     def probes(self) -> list[int]:
         """The few records by which the whole source is judged."""
-        return _shuffled(len(self))[:PROBES].tolist()
+        chosen = self._runs.few(_shuffled(len(self)), PROBED_RUNS)[:PROBES].tolist()
+        return sorted(chosen) if self._runs else chosen
 
     @cached_property
     def seconds(self) -> float:
@@ -178,7 +202,12 @@ class Catalog:
         return max(1, min(wanted, len(self._order)))
 
     def entries(self, shard: int, video: bool) -> list[Entry]:
-        places = self._order[shard :: self.num_shards]
+        if self._runs:
+            places = self._order[
+                len(self._order) * shard // self.num_shards : len(self._order) * (shard + 1) // self.num_shards
+            ]
+        else:
+            places = self._order[shard :: self.num_shards]
         numbers = np.searchsorted(self._first_sections, places, side="right") - 1
         sections, counts = (
             places - self._first_sections[numbers],
@@ -192,7 +221,7 @@ class Catalog:
 
     @cached_property
     def _stamps_with_video(self) -> np.ndarray:
-        videos = (self._rows[number][-1] for number in range(len(self)))
+        videos = (Record(*self._rows[number]).video for number in range(len(self)))
         own = (_size_and_stamp(os.path.join(self.root, video))[1] if video else 0 for video in videos)  # noqa: PTH118
         return np.fromiter(map(hash, zip(self._stamps.tolist(), own, strict=True)), np.int64)
 
@@ -203,21 +232,27 @@ class Catalog:
 
     @cached_property
     def _order(self) -> np.ndarray:
-        return _shuffled(int(self._first_sections[-1]))
+        order = _shuffled(int(self._first_sections[-1]))
+        if not self._runs:
+            return order
+        # A run takes the place of its first section, and keeps its own order.
+        runs = self._runs.of(np.arange(len(self))).repeat(np.diff(self._first_sections))
+        return order[runs.searchsorted(runs)].argsort(kind="stable")
 
     @cached_property
     def _first_sections(self) -> np.ndarray:
         """(records + 1,) sections before each record."""
         counts = np.ones(len(self), np.int64)
         for number in np.flatnonzero(self.sizes > LARGE_FILE_BYTES).tolist():
-            path, _, text, _, _, start, _, _, span, _ = self._rows[number]
-            if self.units or start is not None or span:
+            record = Record(*self._rows[number])
+            if self.units or record.start is not None or record.span or record.cell:
                 continue
-            longest_whole = MAX_UTTERANCE_SECONDS if text and self._transcripts else 0
+            longest_whole = MAX_UTTERANCE_SECONDS if record.text and self._transcripts else 0
             # A bad file is reported by the shard that gets it. Only libsndfile seeks both quickly and exactly.
-            with suppress(BadAudio), open_decoder(self.root / path) as decoder:
+            with suppress(BadAudio), open_decoder(record.audio(self.root)) as decoder:
                 if (
                     isinstance(decoder, SndfileDecoder)
+                    and decoder.end is None
                     and longest_whole < decoder.seconds <= MAX_RECORDING_HOURS * 3600
                 ):
                     counts[number] = max(1, decoder.seconds // self._section_seconds)
@@ -241,7 +276,33 @@ class Catalog:
 def stated_seconds(record: Record, root: Path) -> float:
     """By its file's header."""
     with open_decoder(record.audio(root)) as decoder:
-        return max(0.0, min(record.end or math.inf, decoder.seconds) - (record.start or 0))
+        return max(0.0, min(record.end or decoder.end or math.inf, decoder.seconds) - (record.start or 0))
+
+
+def _batches(records: Iterator[Record], root: Path) -> Iterator[list[tuple[Record, int, int]]]:
+    """The records with their paths as the disk spells them, and with the size and the stamp of their audio."""
+    prefix, listed, path, file_size, stamp = f"{root}/", None, "", -1, 0
+    while batch := list(islice(records, BATCH)):
+        found = []
+        for record in batch:
+            if record.path != listed:
+                path = listed = record.path
+                file_size, stamp = _size_and_stamp(path if path[0] == "/" else prefix + path)
+                if file_size < 0:
+                    path = _as_on_disk(path, root)
+                    file_size, stamp = _size_and_stamp(str(root / path))
+            if path != listed or record.video:
+                record = record._replace(path=path, video=record.video and _as_on_disk(record.video, root))
+            part = record.span or record.cell
+            found.append((record, part[-1] if part and file_size >= 0 else file_size, stamp))
+        yield found
+
+
+def _as_on_disk(path: str, root: Path) -> str:
+    found = find_file(root / path)
+    if found is None or found == root / path:
+        return path
+    return str(Path(*found.parts[-len(Path(path).parts) :]))
 
 
 def _size_and_stamp(path: str) -> tuple[int, int]:

@@ -5,20 +5,21 @@ Each file's digest is taken while its shard is written. Later it is read again o
 
 import hashlib
 import logging
-import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.piece_ids import PIECE_ID, STRETCH_ID
 from hubert_lightning.corpus.shards import CHECKS_AT_ONCE
+from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.media.audio import resampled_blocks
 from hubert_lightning.media.decoders import BadAudio, open_decoder
 from hubert_lightning.prepare.catalog import Catalog
@@ -32,14 +33,13 @@ NO_DIGEST, UNREADABLE = 0, 1
 FILES_AT_ONCE = 1024
 COMPARED_UTTERANCES = 32
 TOLERANCE = 3e-4  # ten steps of 16 bits
-PIECE_ID = re.compile(r"(.*)@(\d+\.\d\d)", re.DOTALL)
 
 
 def digest(record: Record, root: Path, video: bool = False) -> int:
     """Of the record's whole file, or its stretch of an archive, and with `video` of any video file beside it."""
     total = hashlib.sha256()
     try:
-        for source in [record.audio(root), *([root / record.video] if video and record.video else [])]:
+        for source in [record.file(root), *([root / record.video] if video and record.video else [])]:
             if isinstance(source, bytes):
                 total.update(source)
                 continue
@@ -103,6 +103,8 @@ def changed_file(catalog: Catalog, digests: np.ndarray, stamps: np.ndarray, vide
 
 def same_files(first: Catalog, second: Catalog, video: bool) -> bool:
     """Of two sources that list the same names and sizes. It stops at the first difference."""
+    if first.selection != second.selection:
+        return False
     apart = np.flatnonzero((first.stamps(video) != second.stamps(video)) & (first.firsts == np.arange(len(first))))
     pairs = zip(_digests(first, apart, video), _digests(second, apart, video), strict=True)
     return all(one == other for one, other in pairs)
@@ -110,17 +112,16 @@ def same_files(first: Catalog, second: Catalog, video: bool) -> bool:
 
 def _digests(catalog: Catalog, numbers: np.ndarray, video: bool) -> Iterator[int]:
     records = map(catalog.__getitem__, numbers.tolist())
-    with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(1 if catalog.has_runs else CHECKS_AT_ONCE) as pool:
         while batch := list(islice(records, FILES_AT_ONCE)):
             yield from pool.map(partial(digest, root=catalog.root, video=video), batch)
 
 
 def _changed_in_sample(catalog: Catalog, corpus: Corpus) -> Record | None:
-    pairs = ((catalog[record], utterance, id_) for record, utterance, id_ in namesakes(catalog, corpus))
-    own = ((record, utterance) for record, utterance, id_ in pairs if record.id == id_)
-    for record, utterance in islice(own, COMPARED_UTTERANCES):
-        if not begins_with(record, catalog.root, next(corpus.read(np.array([utterance]))).audio):
-            return record
+    own = (pair for pair in namesakes(catalog, corpus) if catalog[pair.record].id == pair.id)
+    for pair in sorted(islice(own, COMPARED_UTTERANCES)):
+        if not is_same_audio(catalog, corpus, pair):
+            return catalog[pair.record]
     return None
 
 
@@ -136,28 +137,52 @@ def short_id(id_: str) -> str:
     return stem(path) + at + times if is_audio(path) else id_
 
 
-def namesakes(catalog: Catalog, corpus: Corpus) -> Iterator[tuple[int, int, str]]:
-    """Each record with each utterance that by its id could be the record or its first piece, and the recording's id."""
+class Namesakes(NamedTuple):
+    """A record of a source, and an utterance of a corpus that by its id could be the record or a piece of it."""
+
+    record: int
+    utterance: int
+    id: str
+    """Of the whole recording, in the corpus."""
+    offset: float = 0.0
+    """The seconds into the record at which the utterance would start."""
+
+
+def namesakes(catalog: Catalog, corpus: Corpus) -> Iterator[Namesakes]:
+    """Of a recording that was cut at pauses, only the first piece counts."""
+    stretched: set[str] = set()
     for utterance, entry in enumerate(corpus.metadata()):
         id_, start = recording_of(entry["id"])
-        for name in dict.fromkeys([id_, short_id(id_)]):
-            for number in catalog.named(name):
-                if start is None or start == round(catalog[number].start or 0.0, 2):
-                    yield number, utterance, id_
+        for number in _named(catalog, id_):
+            if start is None or start == round(catalog[number].start or 0.0, 2):
+                yield Namesakes(number, utterance, id_)
         if start is not None:  # a user's own id may look like a piece's
-            yield from ((number, utterance, entry["id"]) for number in catalog.named(entry["id"]))
+            yield from (Namesakes(number, utterance, entry["id"]) for number in catalog.named(entry["id"]))
+        stretch = STRETCH_ID.fullmatch(id_) if corpus.header["settings"].get("speech_only") else None
+        if stretch and stretch[1] not in stretched:
+            for number in _named(catalog, stretch[1]):
+                stretched.add(stretch[1])
+                yield Namesakes(number, utterance, stretch[1], float(stretch[2]))
 
 
-def begins_with(record: Record, root: Path, stored: np.ndarray) -> bool:
-    """Whether a record's audio begins with that of a stored utterance, which may have been turned down."""
-    blocks, length = [], 0
-    with suppress(BadAudio, OSError), open_decoder(record.audio(root)) as decoder:
-        for block in resampled_blocks(decoder, record.start or 0.0, record.end):
+def _named(catalog: Catalog, id_: str) -> list[int]:
+    return [number for name in dict.fromkeys([id_, short_id(id_)]) for number in catalog.named(name)]
+
+
+def is_same_audio(catalog: Catalog, corpus: Corpus, pair: Namesakes) -> bool:
+    """Whether the record has the utterance's audio at its offset. The utterance may have been turned down."""
+    record, stored = catalog[pair.record], next(corpus.read(np.array([pair.utterance]))).audio
+    # Decoding starts a whole number of seconds in, where resampling gives the same samples as from the start.
+    passed = max(0, int(pair.offset) - 1)
+    skipped = round((pair.offset - passed) * SAMPLE_RATE)
+    blocks, length = [], -skipped
+    with suppress(BadAudio, OSError), open_decoder(record.audio(catalog.root)) as decoder:
+        for block in resampled_blocks(decoder, (record.start or 0.0) + passed, record.end):
             blocks.append(block)
             if (length := length + len(block)) >= len(stored):
                 break
     if length < len(stored):
         return False
-    audio = np.concatenate(blocks)[: len(stored)]
+    audio = np.concatenate(blocks)[skipped : skipped + len(stored)]
     audio = audio / max(1.0, float(np.abs(audio).max()))
     return bool(np.abs(audio - stored).max() < TOLERANCE)

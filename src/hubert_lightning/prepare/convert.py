@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hubert_lightning.corpus.jpeg_frames import encode_sheets
+from hubert_lightning.corpus.piece_ids import piece_id, stretch_id
 from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames
 from hubert_lightning.media.audio import TooShort, encode_flac, resampled_blocks
-from hubert_lightning.media.decoders import BadAudio, Decoder, SndfileDecoder, open_decoder
+from hubert_lightning.media.decoder_base import BadAudio, Decoder, Track
+from hubert_lightning.media.decoders import SndfileDecoder, open_decoder
 from hubert_lightning.media.pictures import BadVideo, open_pictures
+from hubert_lightning.media.speech import speech_stretches
 from hubert_lightning.media.video import read_mouths
 from hubert_lightning.prepare.catalog import MAX_RECORDING_HOURS, MAX_UTTERANCE_SECONDS, Entry, stated_seconds
 from hubert_lightning.prepare.contents import NO_DIGEST, digest
@@ -26,6 +29,11 @@ from hubert_lightning.system.disk_list import DiskList
 
 MAX_GAP_SECONDS, MAX_GAP_SHARE = 0.2, 0.01  # beyond both, words of a transcript would have no audio
 SEARCH_SECONDS = 5  # how far the border between two sections may move to reach a pause
+
+
+class NoSpeech(BadAudio):
+    def __init__(self) -> None:
+        super().__init__("no speech")
 
 
 class Piece(NamedTuple):
@@ -38,6 +46,23 @@ class Piece(NamedTuple):
     ends_recording: bool
 
 
+@dataclass
+class Tally:
+    """What is missing from recordings that are kept."""
+
+    gaps: list[dict[str, Any]] = field(default_factory=list)
+    """Damage, as rejects."""
+    dropped_samples: int = 0
+    """Those with no speech."""
+    cut_short: list[str] = field(default_factory=list)
+    """The ids of rows whose duration ends before their file does."""
+
+    def add(self, other: "Tally") -> None:
+        self.gaps += other.gaps
+        self.dropped_samples += other.dropped_samples
+        self.cut_short += other.cut_short
+
+
 @dataclass(frozen=True)
 class Converter:
     """All that a worker process needs."""
@@ -48,11 +73,12 @@ class Converter:
     max_seconds: float
     has_units: bool
     video: bool
+    speech_only: bool
 
     def write_shard(self, shard: int, entries: list[Entry]) -> None:
         kept: list[int] = []
         rejects, rejected_pieces, speakers, sources, unused_transcripts = [], [], set(), [], []
-        all_gaps: list[dict[str, Any]] = []
+        tally = Tally()
         transcribed = total_samples = 0
         # Utterances wait on disk, so that a file that fails late leaves none, and a recording's pieces can be mixed.
         with DiskList() as rows:
@@ -65,9 +91,9 @@ class Converter:
                 sources.append((entry.number, entry.stamp, content))
                 known = {name: value for name in ("text", "speaker", "language") if (value := getattr(record, name))}
                 faults: list[dict[str, Any]] = []
-                gaps: list[dict[str, Any]] = []
+                own = Tally()
                 try:
-                    for piece, sheets in self._utterances(entry, faults, gaps):
+                    for piece, sheets in self._utterances(entry, faults, own):
                         if is_piece := piece.id != record.id:
                             known.pop("text", None)
                         fields = {"flac": piece.flac, "json": json.dumps({"id": piece.id, **known}).encode(), **sheets}
@@ -77,10 +103,12 @@ class Converter:
                         entry_samples += piece.num_samples
                 except BadAudio as error:
                     reject = {"id": record.id, "path": record.path, "reason": str(error), "seconds": self._lost(entry)}
-                    rejects.append({**reject, "number": entry.number, "too_short": isinstance(error, TooShort)})
+                    is_empty = isinstance(error, TooShort | NoSpeech)
+                    rejects.append({**reject, "number": entry.number, "too_short": is_empty})
+                    tally.dropped_samples += own.dropped_samples if is_empty else 0
                     continue
                 rejected_pieces += faults
-                all_gaps += gaps
+                tally.add(own)
                 kept.extend(range(first, len(rows)))
                 speakers.add(record.speaker)
                 transcribed += "text" in known
@@ -94,7 +122,9 @@ class Converter:
                 "speakers": sorted(filter(None, speakers)),
                 "rejects": rejects,
                 "rejected_pieces": rejected_pieces,
-                "gaps": all_gaps,
+                "gaps": tally.gaps,
+                "dropped_samples": tally.dropped_samples,
+                "cut_short": tally.cut_short,
                 "unused_transcripts": unused_transcripts,
                 "sources": sources,
             }
@@ -109,15 +139,15 @@ class Converter:
         return record.end - (record.start or 0) if record.end else None
 
     def _utterances(
-        self, entry: Entry, faults: list[dict[str, Any]], gaps: list[dict[str, Any]]
+        self, entry: Entry, faults: list[dict[str, Any]], tally: Tally
     ) -> Iterator[tuple[Piece, dict[str, bytes]]]:
         """Each piece with its sheets of mouths. One whose pictures are unusable goes to `faults`, unless all are."""
         if not self.video:
-            yield from ((piece, {}) for piece in self._pieces(entry, gaps))
+            yield from ((piece, {}) for piece in self._pieces(entry, tally))
             return
         pictures, any_kept = None, False
         with ExitStack() as stack:
-            for piece in self._pieces(entry, gaps):
+            for piece in self._pieces(entry, tally):
                 pictures = pictures or stack.enter_context(open_pictures(entry.record.pictures(self.root), piece.start))
                 num_frames = count_frames(piece.num_samples, VIDEO_RATE)
                 try:
@@ -128,10 +158,10 @@ class Converter:
                     continue
                 any_kept = True
                 yield piece, sheets
-        if not any_kept:
+        if faults and not any_kept:
             raise BadVideo(faults[0]["reason"])
 
-    def _pieces(self, entry: Entry, gaps: list[dict[str, Any]]) -> Iterator[Piece]:
+    def _pieces(self, entry: Entry, tally: Tally) -> Iterator[Piece]:
         record = entry.record
         try:
             source = record.audio(self.root)
@@ -141,16 +171,19 @@ class Converter:
         whole = self.has_units or (record.text is not None and entry.num_sections == 1)
         longest = MAX_UTTERANCE_SECONDS if whole else self.max_seconds
         with open_decoder(source) as decoder:
-            start, end = record.start or 0.0, record.end
+            start, end = record.start or 0.0, record.end or decoder.end
+            if decoder.end:
+                tally.cut_short.append(record.id)
             if entry.num_sections > 1:
                 start = _border(source, decoder.seconds, entry, entry.section) or 0.0
                 end = _border(source, decoder.seconds, entry, entry.section + 1)
             if decoder.seconds > MAX_RECORDING_HOURS * 3600:
                 raise BadAudio(f"too long (over {MAX_RECORDING_HOURS} hours; split the file)")
-            blocks = _noting_gaps(resampled_blocks(decoder, start, end), decoder, record, whole, gaps)
-            if _is_stored_format(decoder, record) and decoder.seconds <= longest:
+            blocks = _noting_gaps(resampled_blocks(decoder, start, end), decoder, record, whole, tally.gaps)
+            may_be_copied = _is_stored_format(decoder, record) and (whole or not self.speech_only)
+            if may_be_copied and decoder.seconds <= longest:
                 num_samples = sum(map(len, blocks))
-                flac = source if isinstance(source, bytes) else source.read_bytes()
+                flac = source.file if isinstance(source.file, bytes) else source.file.read_bytes()
                 yield Piece(record.id, flac, num_samples, start, end is None)
                 return
             if whole:
@@ -158,7 +191,11 @@ class Converter:
                 if is_too_long and self.has_units:
                     remedy = "without the .km file beside its manifest it would be cut"
                     raise BadAudio(f"too long (over {MAX_UTTERANCE_SECONDS} s with one line of units; {remedy})")
-                longest = self.max_seconds if is_too_long else longest
+                if is_too_long:
+                    whole, longest = False, self.max_seconds
+            if self.speech_only and not whole:
+                yield from self._speech(blocks, entry, start, end is None, tally)
+                return
             pieces = cut_at_pauses(blocks, round(longest * SAMPLE_RATE))
             first, second = next(pieces), next(pieces, None)
             if second is None and entry.num_sections == 1:
@@ -167,8 +204,36 @@ class Converter:
             for piece, following in pairwise(chain([first], [] if second is None else [second], pieces, [None])):
                 assert piece is not None
                 is_last = following is None and end is None
-                yield Piece(f"{record.id}@{start:.2f}", encode_flac(piece), len(piece), start, is_last)
+                yield Piece(piece_id(record.id, start), encode_flac(piece), len(piece), start, is_last)
                 start += len(piece) / SAMPLE_RATE
+
+    def _speech(
+        self, blocks: Iterator[np.ndarray], entry: Entry, start: float, to_end: bool, tally: Tally
+    ) -> Iterator[Piece]:
+        """The stretches of speech in blocks that begin `start` seconds into their file."""
+
+        def counted() -> Iterator[np.ndarray]:
+            for block in blocks:
+                tally.dropped_samples += len(block)
+                yield block
+
+        record, is_whole_record, has_speech = entry.record, entry.num_sections == 1, False
+        for first, stretch, is_last in speech_stretches(counted()):
+            has_speech = True
+            for piece, following in pairwise(
+                chain(cut_at_pauses(stretch, round(self.max_seconds * SAMPLE_RATE)), [None])
+            ):
+                assert piece is not None
+                in_file, reaches_end = start + first / SAMPLE_RATE, is_last and following is None
+                in_record = in_file - (record.start or 0.0)
+                id_ = stretch_id(record.id, in_record, in_record + len(piece) / SAMPLE_RATE)
+                if is_whole_record and first == 0 and reaches_end:
+                    id_ = record.id
+                yield Piece(id_, encode_flac(piece), len(piece), in_file, reaches_end and to_end)
+                tally.dropped_samples -= len(piece)
+                first += len(piece)
+        if is_whole_record and not has_speech:
+            raise NoSpeech
 
 
 def _noting_gaps(
@@ -186,12 +251,12 @@ def _noting_gaps(
 
 
 def _is_stored_format(decoder: Decoder, record: Record) -> bool:
-    if not isinstance(decoder, SndfileDecoder) or record.start is not None:
+    if not isinstance(decoder, SndfileDecoder) or record.start is not None or decoder.end:
         return False
     return (decoder.file.format, decoder.rate, decoder.file.channels) == ("FLAC", SAMPLE_RATE, 1)
 
 
-def _border(source: Path | bytes, seconds: float, entry: Entry, section: int) -> float | None:
+def _border(source: Track, seconds: float, entry: Entry, section: int) -> float | None:
     """Where a section starts. The shards on both sides of a border work it out alike."""
     if section in (0, entry.num_sections):
         return None

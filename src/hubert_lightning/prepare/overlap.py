@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.piece_ids import STRETCH_ID
 from hubert_lightning.prepare.catalog import Catalog
-from hubert_lightning.prepare.contents import UNREADABLE, begins_with, digest, namesakes, recording_of, short_id
+from hubert_lightning.prepare.contents import UNREADABLE, digest, is_same_audio, namesakes, recording_of, short_id
 from hubert_lightning.prepare.sources.record import Record
 
 log = logging.getLogger(__name__)
@@ -32,11 +33,32 @@ def overlap(train: Catalog | Corpus, valid: Catalog | Corpus) -> set[int]:
         return set(_between_corpora(train, valid))
     held = {id_ for _, id_ in _held_by(valid, train)}
     entries = train.metadata() if held else ()
-    return {number for number, entry in enumerate(entries) if held & {entry["id"], recording_of(entry["id"])[0]}}
+    return {number for number, entry in enumerate(entries) if held.intersection(_wholes(entry["id"]))}
+
+
+def _wholes(id_: str) -> list[str]:
+    """An utterance's id, and that of any recording which it is part of."""
+    stretch = STRETCH_ID.fullmatch(id_)
+    return [id_, stretch[1] if stretch else recording_of(id_)[0]]
+
+
+def _between_namesakes(train: Catalog, valid: Catalog) -> Iterator[int]:
+    """Copies under the same id. Parquet does not give the sizes of its files, by which copies are otherwise found."""
+    shared: dict[int, list[Record]] = defaultdict(list)
+    for other in np.flatnonzero(np.isin(valid.id_hashes, train.id_hashes)).tolist():
+        shared[digest(valid[other], valid.root)].append(valid[other])
+    shared.pop(UNREADABLE, None)
+    for number in np.flatnonzero(np.isin(train.id_hashes, valid.id_hashes)).tolist():
+        record = train[number]
+        if any(_at_the_same_time(record, other) for other in shared.get(digest(record, train.root), ())):
+            yield number
 
 
 def _between_sources(train: Catalog, valid: Catalog) -> Iterator[int]:
     """The same file, or a copy of it, with times that overlap. Only files of equal size are opened."""
+    if train.has_cells or valid.has_cells:
+        yield from _between_namesakes(train, valid)
+        return
     suspects = np.isin(train.sizes, valid.sizes[valid.sizes > 0])
     if len(np.unique(train.firsts[suspects])) > MAX_COMPARISONS:  # as when all clips are equally long
         suspects &= np.isin(train.stamps(), valid.stamps()) | np.isin(train.id_hashes, valid.id_hashes)
@@ -82,15 +104,19 @@ def _middle(record: Record, root: Path, size: int) -> bytes:
 
 
 def _at_the_same_time(first: Record, second: Record) -> bool:
-    return max(first.start or 0, second.start or 0) < min(first.end or math.inf, second.end or math.inf)
+    """And on the same channel."""
+    if first.channels and second.channels and set(first.channels).isdisjoint(second.channels):
+        return False
+    ends = (record.end or (record.duration or [math.inf])[0] for record in (first, second))
+    return max(first.start or 0, second.start or 0) < min(ends)
 
 
 def _held_by(catalog: Catalog, corpus: Corpus) -> Iterator[tuple[int, str]]:
     """Each record that the corpus has under the same name, with its id there."""
     pairs = namesakes(catalog, corpus)
-    for record, utterance, id_ in islice(pairs, MAX_COMPARISONS):
-        if begins_with(catalog[record], catalog.root, _audio(corpus, utterance)):
-            yield record, id_
+    for pair in sorted(islice(pairs, MAX_COMPARISONS)):
+        if is_same_audio(catalog, corpus, pair):
+            yield pair.record, pair.id
     if next(pairs, None):
         log.warning(
             "%s and %s share too many names to compare them all. To be sure that no validation audio is trained on, "

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.corpus.silence import MOSTLY, silence_caution, silence_share
 from hubert_lightning.corpus.writer import Part, ShardWriter, stored_notes, stored_settings
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.media.speech import load_detector
 from hubert_lightning.prepare.catalog import MAX_UTTERANCE_SECONDS, Catalog, open_catalog
 from hubert_lightning.prepare.contents import Receipts, changed_file, changed_since_finished, save_digests
 from hubert_lightning.prepare.convert import Converter
@@ -71,12 +73,13 @@ def prepare(
     part: Part | None = None,
     video: bool | None = None,
     leave_out: list[int] | None = None,
+    speech_only: bool = False,
 ) -> Corpus | None:
     """Turn audio or video files into a corpus of 16 kHz shards. Run it again to continue.
 
     Args:
-        source: A folder of audio, a TSV, CSV or JSON Lines manifest, a fairseq manifest, a Kaldi data folder,
-            or WebDataset tars.
+        source: A folder of audio; a TSV, CSV or JSON Lines manifest; a Hugging Face dataset's Parquet files; a
+            manifest of fairseq, lhotse, NeMo or SpeechBrain; a Kaldi data folder; LDC transcripts; or WebDataset tars.
         corpus: The folder to write. Units that come with a fairseq manifest go to `labels` inside it.
         workers: Processes to use. By default, one per core.
         language: The language of the utterances for which the source names none.
@@ -86,6 +89,7 @@ def prepare(
         part: Write only this share of the shards, and leave the corpus unfinished.
         video: Whether to keep the mouth, from ready crops or from a talking face. By default, only from ready crops.
         leave_out: Rows of the source to pass over, counted from 0. A run gives those that hold its validation audio.
+        speech_only: Keep only the speech of untranscribed recordings. It needs the `speech` extra.
     """
     require_options(workers, max_seconds, max_reject_share)
     corpus = Path(corpus)
@@ -98,6 +102,8 @@ def prepare(
         finished, stored = Corpus.exists(corpus), stored_settings(corpus, Corpus.kind)
         if not finished:
             catalog.require_files(max_reject_share)
+            if speech_only:
+                _require_speech_finder(catalog)
         video = keeps_video(catalog, video, corpus, stored)
         if stored and "num_shards" in stored:
             catalog.num_shards = stored["num_shards"]
@@ -109,7 +115,10 @@ def prepare(
             "max_seconds": max_seconds,
             "num_shards": catalog.num_shards,
             "video": video,
+            "speech_only": speech_only,
         }
+        if not stored or "selection" in stored:
+            settings["selection"] = catalog.selection
         if video and catalog.has_video_files:
             settings["video_files"] = video_fingerprint(catalog, 1 if finished else max_reject_share)
         writer = ShardWriter(corpus, Corpus.kind, settings)
@@ -123,9 +132,21 @@ def prepare(
         if not writer.sealed:
             _seal(catalog, writer, max_reject_share)
         prepared = Corpus(corpus)
+        if not finished and not speech_only and catalog.may_be_cut and (share := silence_share(prepared)) > MOSTLY:
+            log.warning("%s", silence_caution(prepared, share, Remedies.of(corpus).speech_only))
         if catalog.units:
             import_units(catalog.units, prepared, corpus / LABELS_FOLDER)
         return prepared
+
+
+def _require_speech_finder(catalog: Catalog) -> None:
+    if not catalog.may_be_cut:
+        remedy = "move its .km file away" if catalog.units else "add --no-transcripts"
+        raise UserError(
+            f"--speech-only has no effect, as every row of {catalog.source} has a transcript or units, and is kept "
+            f"whole. Leave it out, or {remedy}."
+        )
+    load_detector()
 
 
 def require_same_source(catalog: Catalog, corpus: Path, leave_out: list[int]) -> None:
@@ -133,8 +154,10 @@ def require_same_source(catalog: Catalog, corpus: Path, leave_out: list[int]) ->
     if not (stored := stored_settings(corpus, Corpus.kind)):
         return
     video = stored.get("video", False)
-    if stored["source"]["fingerprint"] != catalog.fingerprint_without(leave_out) or (
-        "video_files" in stored and stored["video_files"] != video_fingerprint(catalog, 1)
+    if (
+        stored["source"]["fingerprint"] != catalog.fingerprint_without(leave_out)
+        or stored.get("selection", catalog.selection) != catalog.selection
+        or ("video_files" in stored and stored["video_files"] != video_fingerprint(catalog, 1))
     ):
         raise UserError(
             f"{corpus} was made from other rows or files than {catalog.source} has. "
@@ -167,8 +190,8 @@ def _keep_sound_shards(catalog: Catalog, writer: ShardWriter, part: Part) -> Non
 
 
 def _write_shards(catalog: Catalog, writer: ShardWriter, workers: int, part: Part | None) -> None:
-    max_seconds, video = writer.settings["max_seconds"], writer.settings["video"]
-    converter = Converter(writer, catalog.root, catalog.languages, max_seconds, bool(catalog.units), video)
+    max_seconds, video, speech_only = (writer.settings[name] for name in ("max_seconds", "video", "speech_only"))
+    converter = Converter(writer, catalog.root, catalog.languages, max_seconds, bool(catalog.units), video, speech_only)
     missing = writer.missing(catalog.num_shards, part)
     total = len(range(part.index, catalog.num_shards, part.count)) if part else catalog.num_shards
     jobs = ((shard, catalog.entries(shard, video)) for shard in missing)
@@ -180,6 +203,7 @@ def _seal(catalog: Catalog, writer: ShardWriter, max_reject_share: float) -> Non
     totals: Counter[str] = Counter()
     speakers: set[str] = set()
     unused_transcripts: set[str] = set()
+    cut_short: list[str] = []
     rejects: list[dict[str, Any]] = []
     pieces: list[dict[str, Any]] = []  # left out of recordings that are otherwise kept
     gaps: list[dict[str, Any]] = []  # damage in recordings that are kept
@@ -190,8 +214,17 @@ def _seal(catalog: Catalog, writer: ShardWriter, max_reject_share: float) -> Non
         rejects += notes["rejects"]
         pieces += notes["rejected_pieces"]
         gaps += notes.get("gaps", [])
+        cut_short += notes.get("cut_short", [])
+        totals["dropped_samples"] += notes.get("dropped_samples", 0)
     seconds = totals["num_samples"] / SAMPLE_RATE
     losses = judge_rejects(catalog, writer.folder, rejects, pieces, gaps, seconds, max_reject_share)
+    if not seconds:
+        raise UserError(f"No speech was found in {catalog.source}. Check that it holds some.")
+    dropped = totals["dropped_samples"] / SAMPLE_RATE
+    if writer.settings["speech_only"]:
+        log.info("%.0f%% of the audio has no speech, and is left out", 100 * dropped / (dropped + seconds))
+    if cut_short:
+        log.info("%d rows, such as %s, end at their `duration`, before their files do", len(cut_short), min(cut_short))
     if unused_transcripts:
         log.warning(
             "%d transcribed recordings, such as %s, are over %d s. They are cut at pauses, and their transcripts are "
@@ -209,6 +242,7 @@ def _seal(catalog: Catalog, writer: ShardWriter, max_reject_share: float) -> Non
         "transcribed": totals["transcribed"],
         "unused_transcripts": len(unused_transcripts),
         **losses,
+        **({"non_speech_seconds": dropped} if writer.settings["speech_only"] else {}),
         "languages": catalog.languages,
     }
     writer.seal(catalog.num_shards, summary)

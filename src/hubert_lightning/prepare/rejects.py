@@ -24,14 +24,15 @@ class Remedies(NamedTuple):
 
     begin_again: str
     limit: str
+    speech_only: str
 
     @classmethod
     def of(cls, corpus: Path) -> "Remedies":
         run = corpus.absolute().parent.parent / RUN_FILE
         for stage in read_json(run)["stages"] if run.is_file() else ():
             if f"corpus/{corpus.name}/corpus.json" in stage["outputs"]:
-                return cls(f"add --redo {stage['name']}", "--prepare.max_reject_share")
-        return cls("prepare into a new folder", "--max-reject-share")
+                return cls(f"add --redo {stage['name']}", "--prepare.max_reject_share", "--prepare.speech_only=true")
+        return cls("prepare into a new folder", "--max-reject-share", "--speech-only")
 
 
 def judge_rejects(
@@ -48,7 +49,7 @@ def judge_rejects(
     rejects = [by_record[number] for number in sorted(by_record)]
     listed, num_files = folder.absolute() / REJECTS_FILE, len(catalog) - len(catalog.left_out)
     lost_pieces = sum(piece["seconds"] for piece in pieces)
-    # A clip of under one frame holds no speech, so leaving it out loses nothing.
+    # A clip of under one frame, or one in which none was found, holds no speech. Leaving it out loses nothing.
     failures = [reject for reject in rejects if not reject["too_short"]]
     lost = _lost_seconds(catalog, [entry for entry in entries if not entry["too_short"]], kept_seconds)
     lost_in_gaps = sum(gap["seconds"] for gap in gaps)
@@ -65,7 +66,7 @@ def judge_rejects(
     if rejects or gaps:
         example, remedies = max(failures + gaps or rejects, key=lambda each: each["seconds"] or 0), Remedies.of(folder)
         lost_share = lost / (lost + kept_seconds + lost_pieces) if kept_seconds else 1.0
-        damaged = f" and parts of {len({gap['path'] for gap in gaps})}" * bool(gaps)
+        damaged = f" and parts of {len({gap['path'] for gap in gaps})}" if gaps else ""
         report = (
             f"{len(rejects)} of {num_files} files{damaged}, with about {lost_share:.0%} of the audio, "
             "cannot be used, such as "

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 Footage = Literal["crops", "faces"]
 
 VOTES = 15
-SOUND_ONLY_SUFFIXES = (".flac", ".wav", ".mp3", ".sph", ".opus")
+SOUND_ONLY_SUFFIXES = (".flac", ".wav", ".mp3", ".sph", ".opus", ".parquet")
 
 
 def footage(catalog: Catalog) -> Footage | None:

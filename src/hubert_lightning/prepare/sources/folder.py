@@ -1,21 +1,29 @@
-"""A folder tree of audio, with any transcripts beside it."""
+"""A folder tree of audio, with any transcripts or metadata in it."""
 
 import logging
 import os
-from collections import Counter
+import posixpath
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.prepare.sources.record import Record, is_audio, is_litter, stem
-from hubert_lightning.system.text import read_keyed_lines, read_lines
+from hubert_lightning.prepare.sources.hugging_face import read_tables
+from hubert_lightning.prepare.sources.ljspeech import read_ljspeech
+from hubert_lightning.prepare.sources.manifests import HEADER_LINES, find_header, read_json_lines, read_table
+from hubert_lightning.prepare.sources.record import Record, is_audio, is_litter
+from hubert_lightning.prepare.sources.transcripts import Transcripts
+from hubert_lightning.system.names import plain_file_name
+from hubert_lightning.system.text import read_lines
 
 log = logging.getLogger(__name__)
 
 OUR_FILES = {"corpus.json", "labels.json", ".receipts"}
 SYSTEM_FOLDER = "lost+found"  # at the top of a disk, and for root alone
-TRANSCRIPT_SUFFIXES = (".normalized.txt", ".txt", ".lab")
+METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def walk(root: Path, folder: str = "", seen: set[tuple[int, int]] | None = None) -> Iterator[tuple[str, list[str]]]:
@@ -50,27 +58,72 @@ def _pass_over(folder: Path, reason: str | None) -> None:
 
 
 def read_folder(root: Path) -> Iterator[Record]:
-    others: Counter[str] = Counter()
+    listed: dict[str, list[Record]] = defaultdict(list)  # by metadata files, and not yet met
+    unread = UnreadFiles()
+    has_metadata, unlisted = False, []
     for folder, names in walk(root):
-        present = set(names)
-        chapters: dict[str, str] = {}
+        transcripts = Transcripts(root, folder, names)
         for name in names:
-            if name.endswith(".trans.txt"):
-                chapters |= read_keyed_lines(root / folder / name)
-        for name in names:
-            id_ = stem(name)
-            if not is_audio(name):
-                others[Path(name).suffix.lower() or name] += not name.endswith(TRANSCRIPT_SUFFIXES)
-            elif id_ in chapters:  # LibriSpeech ids are speaker-chapter-utterance
-                speaker = id_.partition("-")[0] if id_.count("-") == 2 else None
-                yield Record(folder + name, id_, chapters[id_] or None, speaker)
-            else:
-                beside = next((id_ + suffix for suffix in TRANSCRIPT_SUFFIXES if id_ + suffix in present), None)
-                yield Record(folder + name, id_, _read_transcript(root / folder / beside) if beside else None)
-    if +others:
-        kinds = ", ".join(f"{count} {suffix}" for suffix, count in (+others).most_common(5))
-        log.info("Files in %s that are neither audio nor transcripts, and are not read: %s", root, kinds)
+            if name.lower() in METADATA_NAMES and (rows := _read_metadata(root / folder / name)):
+                has_metadata = True
+                transcripts.unread.discard(name)
+                for record in rows:
+                    path = posixpath.normpath(posixpath.join(folder, record.path))
+                    listed[plain_file_name(path)].append(record._replace(path=path))
+        for name in filter(is_audio, names):
+            if has_metadata and (own := listed.pop(plain_file_name(folder + name), None)):
+                yield from (record._replace(path=folder + name) for record in own)
+                continue
+            if has_metadata:
+                unlisted.append(folder + name)
+            yield from transcripts.records(name)
+        unread.add(folder, sorted(transcripts.unread))
+    for records in listed.values():  # their files are elsewhere, or missing
+        yield from records
+    if unlisted:
+        log.info("%d files in %s, such as %s, are in no metadata, and are read too", len(unlisted), root, unlisted[0])
+    unread.name(root)
 
 
-def _read_transcript(path: Path) -> str | None:
-    return " ".join(line.strip() for _, line in read_lines(path) if line.strip()) or None
+def _read_metadata(path: Path) -> Iterator[Record] | None:
+    """The rows of an audiofolder's metadata, which has a `file_name`, or of LJSpeech's. None for any other file."""
+    if path.suffix.lower() == ".parquet":
+        from pyarrow import ArrowException, parquet
+
+        with suppress(ArrowException, OSError):
+            if "file_name" in " ".join(parquet.read_schema(path).names):
+                return read_tables(path.parent, [path.name])
+        return None
+    opening = " ".join(line for _, line in islice(read_lines(path), HEADER_LINES))
+    has_file_names = "filename" in opening.lower().replace("_", "").replace(" ", "")
+    if path.suffix.lower() == ".jsonl":
+        return read_json_lines(path) if has_file_names else None
+    if find_header(path):
+        return read_table(path) if has_file_names else None
+    return read_ljspeech(path)
+
+
+class UnreadFiles:
+    """Counts them by their extensions."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def add(self, folder: str, names: list[str]) -> None:
+        for name in names:
+            kind = name.rpartition(".")[2].lower() if "." in name else ""
+            self._counts[kind] += 1
+            self._examples.setdefault(kind, folder + name)
+
+    def name(self, root: Path) -> None:
+        kinds = []
+        for kind, count in self._counts.most_common():
+            kinds.append(self._examples[kind] if count == 1 else f"{self._examples[kind]} and {count - 1} like it")
+        if kinds:
+            log.info(
+                "Files in %s that are not read: %s. To read a manifest, or transcripts with times that lie apart from "
+                "their audio, give it or their folder as the source.",
+                root,
+                ", ".join(kinds),
+            )

@@ -2,49 +2,83 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.prepare.sources.record import Listing, Record
+from hubert_lightning.prepare.sources.commands import Decoded, read_command
+from hubert_lightning.prepare.sources.fields import parse_channels, parse_side
+from hubert_lightning.prepare.sources.record import Listing, Record, is_audio, is_litter, name_unread, read_header
+from hubert_lightning.prepare.sources.roots import find_root
+from hubert_lightning.system.names import composed
 from hubert_lightning.system.text import parse_times, read_keyed_lines
 
-
-def open_kaldi(folder: Path) -> Listing:
-    scp = folder / "wav.scp"
-    paths = read_keyed_lines(scp)
-    for id_, path in paths.items():
-        if path.endswith("|") or path.startswith("|"):
-            raise UserError(f"{scp} gives a command for {id_}, and commands are never run. Give the audio file's path.")
-        if path in ("", "-") or re.search(r"\.ark:\d+$", path):
-            raise UserError(f"{scp} gives {path!r} for {id_}, which is not an audio file. Give the audio file's path.")
-    return Listing(_find_root(folder, paths), _records(folder, paths))
+READ = ("wav.scp", "segments", "text", "utt2spk", "utt2lang", "reco2file_and_channel")
+DERIVED = ("spk2utt", "utt2dur", "reco2dur", "utt2num_frames", "frame_shift")  # these say nothing new
 
 
-def _find_root(folder: Path, paths: dict[str, str]) -> Path:
-    """Kaldi runs from the recipe's folder, which is usually two above the data folder."""
-    relative = [path for path in paths.values() if not path.startswith("/")][:100]
-    roots = [folder, *folder.absolute().parents[:3], Path.cwd()]
-    return max(roots, key=lambda root: sum((root / path).exists() for path in relative))
+def open_kaldi(scp: Path) -> Listing:
+    folder = scp.parent
+    entries = read_keyed_lines(scp)
+    recordings = {composed(id_): _read_entry(scp, id_, entry) for id_, entry in entries.items()}
+    root = find_root(folder, [path for path, _ in recordings.values()])
+    names = sorted(file.name for file in folder.iterdir() if file.is_file() and file != scp)
+    name_unread("Files", folder, (n for n in names if not (n in READ + DERIVED or is_audio(n) or is_litter(n))))
+    _take_sides(folder / "reco2file_and_channel", recordings, root)
+    return Listing(root, _records(folder, list(entries), recordings))
 
 
-def _records(folder: Path, paths: dict[str, str]) -> Iterator[Record]:
-    tables = [
-        read_keyed_lines(folder / name) if (folder / name).is_file() else {} for name in ("text", "utt2spk", "utt2lang")
-    ]
+def _read_entry(scp: Path, id_: str, entry: str) -> Decoded:
+    if entry.endswith("|") or entry.startswith("|"):
+        try:
+            return read_command(entry)
+        except ValueError as fault:
+            raise UserError(
+                f"{scp} gives a command for {id_} that does more than decode a file: {fault}. Since commands are never "
+                "run, write its output to a file, and give that file's path."
+            ) from None
+    if entry in ("", "-") or re.search(r"\.ark:\d+$", entry):
+        raise UserError(f"{scp} gives {entry!r} for {id_}, which is not an audio file. Give the audio file's path.")
+    return entry, ()
 
-    def record(id_: str, recording: str, start: float | None = None, end: float | None = None) -> Record:
-        text, speaker, language = (table.get(id_) or None for table in tables)
-        return Record(paths[recording], id_, text, speaker, language, start, end, id_is_given=True)
+
+def _take_sides(table: Path, recordings: dict[str, Decoded], root: Path) -> None:
+    """A side is a channel where wav.scp gives the whole of a two-channel file."""
+    header = lru_cache(maxsize=1)(read_header)
+    for id_, line in _read_table(table).items():
+        path, channels = recordings.get(id_, ("", ()))
+        if path and line and not channels and header(root / path).num_channels > 1:
+            try:
+                recordings[id_] = path, parse_side(line.split()[-1])
+            except ValueError as error:
+                raise UserError(f"In {table}, {id_} {error}") from None
+
+
+def _read_table(path: Path) -> dict[str, str]:
+    return {composed(id_): value for id_, value in read_keyed_lines(path).items()} if path.is_file() else {}
+
+
+def _records(folder: Path, ids: list[str], recordings: dict[str, Decoded]) -> Iterator[Record]:
+    tables = [_read_table(folder / name) for name in ("text", "utt2spk", "utt2lang")]
+
+    def record(id_: str, recording: str) -> Record:
+        text, speaker, language = (table.get(composed(id_)) or None for table in tables)
+        path, channels = recordings[composed(recording)]
+        return Record(path, id_, text, speaker, language, id_is_given=True, channels=channels)
 
     segments = folder / "segments"
     if not segments.exists():
-        yield from (record(id_, id_) for id_ in paths)
+        yield from (record(id_, id_) for id_ in ids)
         return
     for id_, line in read_keyed_lines(segments).items():
         cells = line.split()
-        if len(cells) != 3 or cells[0] not in paths:
+        if len(cells) not in (3, 4) or composed(cells[0]) not in recordings:
             raise UserError(f"In {segments}, {id_} must be followed by a recording from wav.scp, a start and an end.")
+        whole = record(id_, cells[0])
         try:
-            yield record(id_, cells[0], *parse_times(cells[1], None if cells[2] == "-1" else cells[2]))
+            start, end = parse_times(cells[1], None if re.fullmatch(r"-1(\.0*)?", cells[2]) else cells[2])
+            # A fifth column chooses among the channels that the command leaves.
+            channels = whole.channels or (parse_channels(cells[3]) if len(cells) == 4 else ())
         except ValueError as error:
             raise UserError(f"In {segments}, {id_} {error}") from None
+        yield whole._replace(start=start, end=end, channels=channels)

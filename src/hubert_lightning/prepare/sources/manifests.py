@@ -2,18 +2,24 @@
 
 import csv
 import json
-import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.prepare.sources.fields import FIELDS, make_record, match_fields, plain_name, text_values
-from hubert_lightning.prepare.sources.record import Record, is_audio
+from hubert_lightning.prepare.sources.fields import (
+    FIELDS,
+    make_record,
+    match_fields,
+    plain_name,
+    text_values,
+    unread_names,
+    with_text_named,
+)
+from hubert_lightning.prepare.sources.record import Record, is_audio, name_unread
+from hubert_lightning.prepare.sources.speechbrain import SpeechBrainRows, is_speechbrain
 from hubert_lightning.system.text import line_error, read_lines
-
-log = logging.getLogger(__name__)
 
 DELIMITERS = "\t,;|"
 HEADER_LINES = 30
@@ -23,6 +29,7 @@ JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda wo
 
 
 def read_json_lines(path: Path) -> Iterator[Record]:
+    layouts: dict[tuple[str, ...], None] = {}  # in order
     for number, line in read_lines(path):
         if not line.strip():
             continue
@@ -32,53 +39,60 @@ def read_json_lines(path: Path) -> Iterator[Record]:
             item = None
         if not isinstance(item, dict):
             raise line_error(path, number, 'is not a JSON object. Write one per line, as in {"path": "a.wav"}.')
+        layouts[tuple(item)] = None
         try:
             yield make_record(text_values(item))
         except ValueError as error:
             raise line_error(path, number, str(error)) from None
+    unread = (name for names in layouts for name in unread_names(names, match_fields(names)))
+    name_unread("Fields", path, dict.fromkeys(unread))
 
 
 def read_table(path: Path) -> Iterator[Record]:
     """A row is one line, so that an unpaired quote can never swallow the rows after it."""
-    lines = read_lines(path)
-    number, header, delimiter, names = _find_header(path, lines)
+    if not (found := find_header(path)):
+        raise UserError(
+            f"{path} has no header that names a `path` column. Add one, such as path,text,speaker; or, for a fairseq "
+            "manifest, start with the root folder and give each row as a path, a tab and a number of samples."
+        )
+    number, header, delimiter, names = found
+    lines = islice(read_lines(path), number, None)
     # Tab-separated files are seldom quoted, and their transcripts often hold quotes.
     quoted = delimiter != "\t" or header.lstrip().startswith('"')
+    to_record = make_record
+    if is_speechbrain(names):
+        names, to_record = with_text_named(names), SpeechBrainRows(path)
     try:
         places = match_fields(tuple(names))
-        if unused := [name for place, name in enumerate(names) if name and place not in places.values()]:
-            log.info("Columns of %s that are not read: %s", path, ", ".join(unused))
+        name_unread("Columns", path, unread_names(names, places))
         width = max(place for place, name in enumerate(names) if name) + 1
         most_cells = 0
         for number, line in lines:  # noqa: B007 - the handler below uses it
-            cells = _split(line, delimiter, quoted) if '"' in line else line.split(delimiter)
+            cells = split_cells(line, delimiter, quoted) if '"' in line else line.split(delimiter)
             if not most_cells and "".join(cells).strip():
                 most_cells = max(len(names), len(cells))
             if len(cells) != width:
                 cells = _fit(cells, width, most_cells, places["path"], delimiter)
             values = {field: cells[place].strip() for field, place in places.items()}
             if (values["path"] or "".join(cells).strip()) and line != header:  # joined files repeat their header
-                yield make_record(values)
+                yield to_record(values)
     except ValueError as error:
         raise line_error(path, number, str(error)) from None
 
 
-def _find_header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[int, str, str, list[str]]:
-    """The first line that names a path column. Titles above it are passed over."""
-    for number, line in islice(lines, HEADER_LINES):
-        rows = {delimiter: [name.strip() for name in _split(line, delimiter, True)] for delimiter in DELIMITERS}
+def find_header(path: Path) -> tuple[int, str, str, list[str]] | None:
+    """The first line that names a path column: its number, text, delimiter and names. Titles are passed over."""
+    for number, line in islice(read_lines(path), HEADER_LINES):
+        rows = {delimiter: [name.strip() for name in split_cells(line, delimiter, True)] for delimiter in DELIMITERS}
         if any(is_audio(cell) for cells in rows.values() for cell in cells):
             break
         for delimiter in sorted(DELIMITERS, key=lambda delimiter: -len(rows[delimiter])):
             if "path" in (FIELDS.get(plain_name(name)) for name in rows[delimiter]):
                 return number, line, delimiter, rows[delimiter]
-    raise UserError(
-        f"{path} has no header that names a `path` column. Add one, such as path,text,speaker; or, for a fairseq "
-        "manifest, start with the root folder and give each row as a path, a tab and a number of samples."
-    )
+    return None
 
 
-def _split(line: str, delimiter: str, quoted: bool) -> list[str]:
+def split_cells(line: str, delimiter: str, quoted: bool) -> list[str]:
     if quoted:
         try:
             return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
