@@ -1,4 +1,4 @@
-"""Phone times for the pieces that `hubert prepare` cuts from a long recording, and names ID@START."""
+"""Phone times for a corpus's utterances, and for the pieces that `hubert prepare` cuts from a long recording."""
 
 import logging
 import re
@@ -9,12 +9,12 @@ import numpy as np
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet
+from hubert_lightning.corpus.piece_ids import PIECE_ID, STRETCH_ID
 from hubert_lightning.evaluation.alignments import MAX_OVERRUN_SECONDS, Alignments, overrun_error
 from hubert_lightning.frames import SAMPLE_RATE, SHORT_RATE
 
 log = logging.getLogger(__name__)
 
-PIECE_ID = re.compile(r"(.*)@(\d+\.\d\d)", re.DOTALL)
 MAX_STRETCH = 10  # phones that last this many times as long as their recording are not in seconds
 
 
@@ -27,24 +27,24 @@ class Piece(NamedTuple):
 
 def has_phones(utterance: str, alignments: Alignments) -> bool:
     """Whether there are times for an utterance, or for the recording that it was cut from."""
-    return utterance in alignments.spans or _as_piece(utterance, alignments) is not None
+    return alignments.name_of(utterance) is not None or _as_piece(utterance, alignments) is not None
 
 
 def follow_pieces(alignments: Alignments, shards: Corpus | LabelSet) -> Alignments:
-    """The same times, and also those of each piece in `shards`, from its own start."""
-    named = {
-        number: match
-        for number, entry in enumerate(shards.metadata())
-        if entry["id"] not in alignments.spans and (match := _as_piece(entry["id"], alignments))
-    }
+    """The same times, also under the ids that `shards` has for them, and those of each piece from its own start."""
+    spans, named = dict(alignments.spans), {}
+    for number, entry in enumerate(shards.metadata()):
+        if name := alignments.name_of(entry["id"]):
+            spans[entry["id"]] = alignments.spans[name]
+        elif match := _as_piece(entry["id"], alignments):
+            named[number] = match
     recordings = defaultdict(list)
     for match, length in zip(named.values(), _lengths(shards, np.array(list(named), dtype=int)), strict=True):
         start = round(float(match[2]) * SHORT_RATE)
-        recordings[match[1]].append(Piece(start, start + length, match[0]))
-    spans = dict(alignments.spans)
-    for recording, pieces in recordings.items():
-        rows = alignments.spans[recording]
-        origin = _origin(recording, rows[-1, 1], min(pieces).start, max(pieces).end)
+        recordings[match[1], match.re is STRETCH_ID].append(Piece(start, start + length, match[0]))
+    for (recording, are_stretches), pieces in recordings.items():
+        rows = alignments.spans[alignments.name_of(recording) or recording]
+        origin = 0 if are_stretches else _origin(recording, rows[-1, 1], min(pieces).start, max(pieces).end)
         for piece in pieces:
             times = (rows[:, :2] + origin).clip(piece.start, piece.end) - piece.start
             if (inside := times[:, 1] > times[:, 0]).any():
@@ -53,8 +53,8 @@ def follow_pieces(alignments: Alignments, shards: Corpus | LabelSet) -> Alignmen
 
 
 def _as_piece(utterance: str, alignments: Alignments) -> re.Match[str] | None:
-    match = PIECE_ID.fullmatch(utterance)
-    return match if match and match[1] in alignments.spans else None
+    match = PIECE_ID.fullmatch(utterance) or STRETCH_ID.fullmatch(utterance)
+    return match if match and alignments.name_of(match[1]) else None
 
 
 def _lengths(shards: Corpus | LabelSet, numbers: np.ndarray) -> list[int]:
