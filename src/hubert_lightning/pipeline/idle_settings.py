@@ -11,6 +11,11 @@ from hubert_lightning.units.features import BUILT_IN
 def require_effect(recipe: Recipe, inputs: list[Input], train: list[Input], autoencoder_train: list[Input]) -> None:
     if not any(each.preparation for each in inputs):
         _require_prepared_so(recipe.prepare, [each.audio for each in inputs if isinstance(each.audio, Corpus)])
+    if recipe.prepare.speech_only and not any(map(_keeps_only_speech, inputs)):
+        raise UserError(
+            "prepare.speech_only has no effect, as all the audio is transcribed or prepared already. "
+            "Leave it out, or give the sources with --prepare.transcripts=false."
+        )
     _require_choice(recipe.sampling, train, "sampling")
     if recipe.autoencoder:
         _require_choice(recipe.autoencoder.sampling, autoencoder_train, "autoencoder.sampling")
@@ -18,6 +23,11 @@ def require_effect(recipe: Recipe, inputs: list[Input], train: list[Input], auto
     for units in (*targets, *recipe.scored.values()):
         if units.features in BUILT_IN and units.precision == "bf16":
             raise UserError(f"Units of {units.features} are always made in float32. Leave out their `precision`.")
+
+
+def _keeps_only_speech(each: Input) -> bool:
+    settings = each.audio.header["settings"] if isinstance(each.audio, Corpus) else each.preparation
+    return bool(settings and settings.get("speech_only"))
 
 
 def _require_prepared_so(wanted: Preparation, corpora: list[Corpus]) -> None:

@@ -11,6 +11,7 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
+from hubert_lightning.media.speech import load_detector
 from hubert_lightning.pipeline.recipe import Preparation
 from hubert_lightning.prepare.catalog import Catalog
 from hubert_lightning.prepare.contents import changed_since_finished, same_files
@@ -126,7 +127,7 @@ def _without(each: Input, numbers: list[int], preparation: Preparation) -> Input
                 "Give its source in its place, and they are left out."
             )
         made = {name: each.audio.header["settings"][name] for name in ("language", "transcripts", "max_seconds")}
-        each = _open_source(each.name, each.location, replace(preparation, **made))
+        each = _open_source(each.name, each.location, replace(preparation, speech_only=False, **made))
     assert each.preparation
     seconds = sum(length * weight for _, length, weight in each.catalog.measure(np.array(numbers)))
     return replace(
@@ -148,6 +149,9 @@ def _open_source(name: str, source: str, preparation: Preparation) -> Input:
         preparation.transcripts,
     )
     location, settings = f"corpus/{name}", asdict(preparation)
+    settings["speech_only"] = preparation.speech_only and found.catalog.may_be_cut  # transcribed audio stays whole
+    if settings["speech_only"]:
+        load_detector()  # found wanting before anything is written
     arguments = {"source": str(Path(source).absolute()), "corpus": location, **settings}
     transcribed = found.catalog.has_transcripts and preparation.transcripts
     identity = _identity(found.catalog.fingerprint, settings)
@@ -156,4 +160,4 @@ def _open_source(name: str, source: str, preparation: Preparation) -> Input:
 
 def _identity(source: str, settings: dict[str, Any]) -> str:
     made = [source, settings["language"], settings["transcripts"], float(settings["max_seconds"])]
-    return fingerprint(made + ["video"] * bool(settings.get("video")))
+    return fingerprint(made + [name for name in ("video", "speech_only") if settings.get(name)])

@@ -134,7 +134,8 @@ class Plan:
     def _prepare(self, name: str, inputs: list[Input]) -> None:
         self.inputs += inputs
         calls = [each.preparation for each in inputs if each.preparation]
-        options = {key: getattr(self.recipe.prepare, key) for key in ("language", "transcripts", "max_seconds")}
+        names = ("language", "transcripts", "max_seconds", "speech_only")
+        options = {key: getattr(self.recipe.prepare, key) for key in names}
         settings = {"prepare": options} | {each.name: each.fingerprint for each in inputs}
         if calls:
             outputs, traces = ([f"{call['corpus']}/{end}" for call in calls] for end in ("corpus.json", "*.tar"))

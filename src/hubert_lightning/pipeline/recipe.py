@@ -60,6 +60,7 @@ class Preparation:
     video: bool | None = None
     """By default, whether any stage reads it."""
     max_reject_share: float = MAX_REJECT_SHARE
+    speech_only: bool = False
 
     def __post_init__(self) -> None:
         require_options(self.workers, self.max_seconds, self.max_reject_share)
