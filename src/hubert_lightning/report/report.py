@@ -45,6 +45,7 @@ RESULT_COLUMNS = {  # the main figures first, where a phone shows them
 USAGE_COLUMNS = {
     "stage": ("Stage", ""),
     "hours": ("Hours", ",.3f"),
+    "silence_share": ("Silence", ".0%"),
     "passes": ("Passes", ",.1f"),
     "hours_left_out": ("Hours left out", ",.3f"),
     "left_out": ("Left out", ""),
@@ -135,7 +136,11 @@ def _usages(run: Run, validation: Validation) -> Iterator[dict[str, Any]]:
         with validation.optional(f"The audio of {stage.name} is not counted."):
             places = [each if is_url(each) else run.folder / each for each in stage.calls[0]["data"]["train"]]
             if all(map(Corpus.exists, places)):
-                yield {"stage": stage.name} | Usage(stage, [Lengths.of_corpus(Corpus(each)) for each in places]).row
+                corpora = [Corpus(each) for each in places]
+                row = {"stage": stage.name} | Usage(stage, [Lengths.of_corpus(each) for each in corpora]).row
+                with validation.optional(f"The silence in the audio of {stage.name} is not measured."):
+                    row["silence_share"] = validation.silence_share(corpora)
+                yield row
 
 
 def _aligned_utterances(validation: Validation) -> np.ndarray:

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet
+from hubert_lightning.corpus.silence import MOSTLY, silence_caution, silence_share
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.alignments import Alignments, read_alignments
@@ -26,6 +29,7 @@ class Validation:
         self.phones_fingerprint = next((s.settings["phones"] for s in run.stages if s.kind == "evaluate"), None)
         """Of the phone times as they are now or, if they have gone, as the run knew them."""
         self.labels: dict[str, LabelSet] = {}
+        self._silence_shares: dict[str, float] = {}  # by corpus
 
         outdated = run.outdated()
         stale = {output for stage in run.stages if stage.name in outdated for output in stage.outputs}
@@ -47,6 +51,16 @@ class Validation:
             yield
         except UserError as error:
             self._note(f"{consequence} {error}")
+
+    def silence_share(self, corpora: list[Corpus]) -> float:
+        """Of training corpora together. One that is mostly silent is noted, since that explains poor units."""
+        for corpus in corpora:
+            if corpus.location not in self._silence_shares:
+                share = self._silence_shares[corpus.location] = silence_share(corpus)
+                if share > MOSTLY:
+                    self._note(silence_caution(corpus, share, "--prepare.speech_only=true"))
+        seconds = [corpus.header["seconds"] for corpus in corpora]
+        return float(np.average([self._silence_shares[corpus.location] for corpus in corpora], weights=seconds))
 
     def _read_phones(self, path: Path) -> None:
         if not path.exists():
