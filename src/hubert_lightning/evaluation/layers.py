@@ -35,24 +35,26 @@ def sweep(
     seed: int = 0,
     device: str = "auto",
     precision: Precision = "auto",
+    phone_tier: str | None = None,
 ) -> list[dict[str, Any]]:
     """Cluster each layer of a model, and score its units against phone times.
 
     Args:
         model: A checkpoint, a run folder, or a Hugging Face name or folder.
         corpus: A prepared corpus.
-        phones: A CTM file, or a folder of TextGrids.
+        phones: A CTM file, or a folder of TextGrids or .phn files.
         clusters: The number of units.
         minutes: Aligned audio to cluster and score. Every layer's features for it are held in memory.
         standardize: Give each utterance's features zero mean and unit variance.
         seed: Decides the sample and the first centroids.
         device: auto, cpu, cuda or cuda:N.
         precision: `auto` is bf16 where the device has instructions for it.
+        phone_tier: The TextGrids' tier of phones, if it is not `phones` or `MAU`.
     """
     require_positive(clusters=clusters, minutes=minutes)
     require_seed(seed)
     where, audio = one_device(device), Corpus(corpus)
-    alignments = follow_pieces(read_alignments(phones), audio)
+    alignments = follow_pieces(read_alignments(phones, phone_tier), audio)
     encoder = for_inference(load_encoder(model), where, precision)
     rate, sees = encoder.input_spec.frame_rate, encoder.input_spec.sees
     ids = {number: entry["id"] for number, entry in enumerate(audio.metadata()) if entry["id"] in alignments.spans}

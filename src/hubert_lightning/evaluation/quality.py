@@ -20,18 +20,21 @@ from hubert_lightning.evaluation.pieces import follow_pieces
 from hubert_lightning.frames import FRAME_RATE, SHORT_RATE
 
 
-def evaluate(labels: str, phones: Path, mapping_share: float = MAPPING_SHARE) -> dict[str, Any]:
+def evaluate(
+    labels: str, phones: Path, mapping_share: float = MAPPING_SHARE, phone_tier: str | None = None
+) -> dict[str, Any]:
     """Score a label set against phone times.
 
     Args:
         labels: A label set from `hubert label`.
-        phones: A CTM file, or a folder of TextGrids. Audio that it lacks is left out, and `scored_share` says how
-            much remains.
+        phones: A CTM file, or a folder of TextGrids or .phn files. Audio that it lacks is left out, and
+            `scored_share` says how much remains.
         mapping_share: The share of the aligned utterances from which each unit's phone is estimated. Frame accuracy
             is measured on the rest.
+        phone_tier: The TextGrids' tier of phones, if it is not `phones` or `MAU`.
     """
     label_set = LabelSet(labels)
-    alignments = follow_pieces(read_alignments(phones), label_set)
+    alignments = follow_pieces(read_alignments(phones, phone_tier), label_set)
     ids = {number: entry["id"] for number, entry in enumerate(label_set.metadata()) if entry["id"] in alignments.spans}
     aligned, maps = np.array(list(ids), dtype=int), mapping_part(list(ids.values()), mapping_share)
     held_out = count_labels(label_set, aligned[~maps], alignments)

@@ -47,12 +47,20 @@ MANAGED = {"data": ("train", "valid", "train_labels", "valid_labels", "sampling"
 
 class Plan:
     def __init__(
-        self, recipe: Recipe, train: list[str], valid: str, phones: Path | None, teacher: str | None, begun: list[Stage]
+        self,
+        recipe: Recipe,
+        train: list[str],
+        valid: str,
+        phones: Path | None,
+        teacher: str | None,
+        begun: list[Stage],
+        phone_tier: str | None = None,
     ) -> None:
         """`begun` are the stages of the run's folder that have begun and are to be kept."""
         self.begun = begun
         self.recipe, self.models = recipe, NamedModels(recipe, teacher)
         self.phones = str(Path(phones).absolute()) if phones else None
+        self.phone_tier = phone_tier
         self.stages: list[Stage] = []
         self.inputs: list[Input] = []
         self.training: dict[str, tuple[list[Input], Input]] = {}  # each training stage's own, and its validation's
@@ -64,7 +72,7 @@ class Plan:
         self.preparation = replace(recipe.prepare, video=recipe.prepare.video or reads_video)
         self._whole_train = open_inputs("train", train, self.preparation, recipe.sampling)
         self.valid = open_input("valid", valid, self.preparation)
-        alignments = read_alignments(phones) if phones else None
+        alignments = read_alignments(phones, phone_tier) if phones else None
         if alignments and not any(has_phones(id_, alignments) for id_ in self.valid.ids):
             raise UserError(
                 f"{phones} has no phone times for the validation audio: its ids are like {min(alignments.spans)}, "
@@ -188,7 +196,7 @@ class Plan:
             if units.layer == "best":
                 if not self.phones:
                     raise UserError(f"`layer: best` in {name} compares layers against phone times. Give --phones.")
-                call["sweep"] = {"corpus": self.valid.location, "phones": self.phones}
+                call["sweep"] = {"corpus": self.valid.location, "phones": self.phones, "phone_tier": self.phone_tier}
                 identity["phones"] = self.alignments
             corpora = [each.location for each in self.train]
             clusterings.append(call | {"corpus": corpora, "codebook": f"{folder}/codebook.safetensors"})
@@ -208,7 +216,7 @@ class Plan:
         self.stages.append(Stage(f"{name}.label", "label", calls, outputs, {"valid": self.valid.fingerprint}, traces))
 
         calls = [
-            {"folder": folder, "features": units.features, "phones": self.phones}
+            {"folder": folder, "features": units.features, "phones": self.phones, "phone_tier": self.phone_tier}
             for folder, units in zip(folders, targets, strict=True)
         ]
         outputs = [f"{folder}/quality.json" for folder in folders]

@@ -39,6 +39,7 @@ def run(
     dry_run: bool = False,
     overrides: dict[str, Any] | None = None,
     redo: list[str] | None = None,
+    phone_tier: str | None = None,
 ) -> Any:
     """Run a recipe, or continue it. Any of its settings can be overridden, as in --trainer.max_steps=1000.
 
@@ -47,13 +48,14 @@ def run(
         train: A folder of audio, a manifest or a prepared corpus, or several.
         valid: The same for validation.
         out: The run's folder.
-        phones: Phone times for the validation audio, as a CTM file or a folder of TextGrids.
+        phones: Phone times for the validation audio, as a CTM file or a folder of TextGrids or .phn files.
         teacher: The trained model that some recipes start from, such as large and continue.
         slurm: A site, as a YAML file or a name. Submits the stages as a chain of jobs. Override with --site.NAME.
         dry_run: Check everything, write any job scripts, and estimate disk and GPU-hours, but start nothing.
         overrides: Nested settings.
         redo: Move these stages or rounds, and all that depends on them, to set-aside/ in the run's folder, and make
             them again. Their settings may change.
+        phone_tier: The TextGrids' tier of phones, if it is not `phones` or `MAU`.
     """
     overrides, out = dict(overrides or {}), Path(out).resolve()
     if "site" in overrides and not slurm:
@@ -64,10 +66,12 @@ def run(
     if redo and not before:
         raise UserError(f"{out} holds no run yet, so there is nothing to redo. Leave out --redo.")
     if not phones and before and before.phones:
-        phones = Path(before.phones)
+        phones, phone_tier = Path(before.phones), phone_tier or before.phone_tier
+    if phone_tier and not phones:
+        raise UserError("--phone-tier names a tier of the TextGrids given as --phones, and none are given.")
     redone = stages_to_redo(before, redo) if before and redo else []
     active = active_jobs(before) if before else {}
-    plan = Plan(settings, train, valid, phones, teacher, _begun(before, active, redone))
+    plan = Plan(settings, train, valid, phones, teacher, _begun(before, active, redone), phone_tier)
     _require_even_shares(plan, site)
     briefing = Briefing(plan, out)
     briefing.require_enough()
@@ -87,6 +91,7 @@ def run(
             phones=plan.phones,
             model=next((stage.outputs[0] for stage in reversed(plan.stages) if stage.kind == "train"), None),
             stages=plan.stages,
+            phone_tier=phone_tier,
         )
         if before and redone and repeats_redo(before, _begun(before, active, []), planned, plan.inputs, redo):
             log.info("This redo is under way, and is continued.")
@@ -128,6 +133,7 @@ def finetune(
     dry_run: bool = False,
     overrides: dict[str, Any] | None = None,
     redo: list[str] | None = None,
+    phone_tier: str | None = None,
 ) -> Any:
     """Fine-tune a model for recognition. Any setting can be overridden, as in --model.learning_rate=1e-4.
 

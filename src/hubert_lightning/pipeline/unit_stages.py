@@ -34,7 +34,7 @@ def cluster_stage(
     return fit
 
 
-def evaluate_stage(folder: str, features: str, phones: str | None) -> dict[str, Any]:
+def evaluate_stage(folder: str, features: str, phones: str | None, phone_tier: str | None = None) -> dict[str, Any]:
     remove_partials(Path(folder))
     settings, labels = read_header(Path(folder, "codebook.safetensors"))["settings"], LabelSet(f"{folder}/labels/valid")
     row = {
@@ -47,7 +47,7 @@ def evaluate_stage(folder: str, features: str, phones: str | None) -> dict[str, 
         **{name: labels.header[name] for name in ("used_units", "entropy_bits")},
     }
     if phones:
-        scores = evaluate(labels.location, Path(phones))
+        scores = evaluate(labels.location, Path(phones), phone_tier=phone_tier)
         row |= {name: scores[name] for name in SCORES}
     write_json(Path(folder, "quality.json"), row)
     return row

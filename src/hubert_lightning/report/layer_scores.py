@@ -57,6 +57,7 @@ def _sweep(run: Run, stage: Stage, validation: Validation) -> Rows:
     if not (validation.phones and validation.corpus):
         return []
     log.info("Scoring each layer of %s", model.parent.name)
-    rows = layers.sweep(str(model), validation.corpus.location, validation.phones, **options)  # type: ignore[arg-type]
+    corpus, tier = validation.corpus.location, run.phone_tier
+    rows = layers.sweep(str(model), corpus, validation.phones, phone_tier=tier, **options)  # type: ignore[arg-type]
     write_json(kept, {"settings": settings, "layers": rows})
     return rows

@@ -42,7 +42,7 @@ class Validation:
             self.corpus = Corpus(location if is_url(location) else _find(run, location))
         if run.phones:
             with self.optional("Plots that need phone times are left out."):
-                self._read_phones(_find(run, run.phones))
+                self._read_phones(_find(run, run.phones), run.phone_tier)
 
     @contextmanager
     def optional(self, consequence: str) -> Iterator[None]:
@@ -62,10 +62,10 @@ class Validation:
         seconds = [corpus.header["seconds"] for corpus in corpora]
         return float(np.average([self._silence_shares[corpus.location] for corpus in corpora], weights=seconds))
 
-    def _read_phones(self, path: Path) -> None:
+    def _read_phones(self, path: Path, tier: str | None) -> None:
         if not path.exists():
             raise UserError(f"{path} has gone. Restore it, or repeat `hubert run` with its new place as --phones.")
-        self.phones, self.alignments = path, read_alignments(path)
+        self.phones, self.alignments = path, read_alignments(path, tier)
         scored_with, self.phones_fingerprint = self.phones_fingerprint, self.alignments.fingerprint
         if scored_with not in (None, self.phones_fingerprint):
             self._note("The phone times have changed. The table and the scores by round still use the old ones.")

@@ -83,6 +83,7 @@ class Run:
     model: str | None
     """The last training stage's."""
     stages: list[Stage]
+    phone_tier: str | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
