@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from steps import fetch_archive, prepare_set, run, transcribed_folders
+from steps import choose, fetch_archive, prepare_set, run, transcribed_folders
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.prepare.sources.folder import read_folder
@@ -39,10 +39,7 @@ def librilight(
         workers: Processes to prepare with. By default, one per core.
         manifest_only: Stop at the manifests, to prepare them later or on a cluster.
     """
-    for name in sets.split(","):
-        if name not in LABELLED | UNLABELLED:
-            raise UserError(f"Libri-Light has no set {name!r}. Choose from {', '.join(LABELLED | UNLABELLED)}.")
-    for name in sets.split(","):
+    for name in choose("Libri-Light", "set", sets, LABELLED | UNLABELLED):
         if name in LABELLED:
             archives = ["librispeech_finetuning.tgz"]
             records = transcribed_folders(root, [f"librispeech_finetuning/{folder}" for folder in LABELLED[name]])

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from steps import fetch_archive, prepare_set, run, transcribed_folders
-
-from hubert_lightning.errors import UserError
+from steps import choose, fetch_archive, prepare_set, run, transcribed_folders
 
 MD5 = {
     "train-clean-100": "2a93770f6d5c6c964bc36631d331a522",
@@ -34,10 +32,7 @@ def librispeech(
         workers: Processes to prepare with. By default, one per core.
         manifest_only: Stop at the manifests, to prepare them later or on a cluster.
     """
-    for name in sets.split(","):
-        if name not in SETS:
-            raise UserError(f"LibriSpeech has no set {name!r}. Choose from {', '.join(SETS)}.")
-    for name in sets.split(","):
+    for name in choose("LibriSpeech", "set", sets, SETS):
         for split in SETS[name]:
             fetch_archive(f"{mirror}/{split}.tar.gz", MD5[split], root)
         records = transcribed_folders(root, [f"LibriSpeech/{split}" for split in SETS[name]])

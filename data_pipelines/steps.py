@@ -10,7 +10,7 @@ import time
 import urllib.error
 import urllib.request
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from http import HTTPStatus
 from pathlib import Path
 
@@ -30,7 +30,16 @@ FIRST_PAUSE_SECONDS = 1.0
 MEGABYTE = 1 << 20
 
 
-def fetch_archive(url: str, md5: str, root: Path) -> None:
+def choose(corpus: str, kind: str, given: str, known: Collection[str]) -> list[str]:
+    """The names in an option that has commas between them."""
+    names = list(dict.fromkeys(given.split(",")))
+    for name in names:
+        if name not in known:
+            raise UserError(f"{corpus} has no {kind} {name!r}. Choose from {', '.join(known)}.")
+    return names
+
+
+def fetch_archive(url: str, md5: str | None, root: Path) -> None:
     """Download into `root/downloads` and unpack into `root/audio`. Once that is done the archive may be deleted."""
     archive = root / "downloads" / url.rpartition("/")[2]
     if is_unpacked(archive.name, root):
@@ -44,8 +53,9 @@ def fetch_archive(url: str, md5: str, root: Path) -> None:
         # tar refuses paths that leave the folder. `tarfile` can do so only from Python 3.11.4, which Debian 12 lacks.
         (root / "audio").mkdir(exist_ok=True)
         unpack = ["tar", "--no-same-owner", "--no-same-permissions", "-xf", archive.resolve()]
-        subprocess.run(unpack, cwd=root / "audio", check=True)
-    write_text(_mark(archive.name, root), md5)
+        if subprocess.run(unpack, cwd=root / "audio").returncode:
+            raise UserError(f"Cannot unpack {archive}. If the disk is not full, delete the file and run this again.")
+    write_text(_mark(archive.name, root), md5 or "")
 
 
 def is_unpacked(archive: str, root: Path) -> bool:
@@ -56,10 +66,10 @@ def _mark(archive: str, root: Path) -> Path:
     return root / "audio" / f".{archive}.unpacked"
 
 
-def download(url: str, path: Path, md5: str) -> None:
-    """Continue any earlier attempt. `path` appears only when its checksum is right."""
+def download(url: str, path: Path, md5: str | None) -> None:
+    """Continue any earlier attempt. `path` appears only when it is whole, and has the checksum if one is published."""
     if path.exists():
-        if _md5(path) != md5:
+        if md5 and _md5(path) != md5:
             raise UserError(f"{path} does not have the published checksum. Delete it and run this again.")
         return
     partial = path.with_name(f"{path.name}.part")
@@ -77,7 +87,7 @@ def download(url: str, path: Path, md5: str) -> None:
                 raise UserError(f"Cannot download {url}: {error}. Run this again to continue.") from None
             log.warning("Downloading %s failed (%s); trying again", url, error)
             time.sleep(FIRST_PAUSE_SECONDS * 2 ** (failures - 1))
-    if _md5(partial) != md5:
+    if md5 and _md5(partial) != md5:
         partial.unlink()
         raise UserError(f"{url} arrived with the wrong checksum and was deleted. Run this again, or give --mirror.")
     partial.replace(path)
