@@ -2,12 +2,15 @@
 
 import csv
 import os
+import tempfile
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 import soundfile
+
+from hubert_lightning.prepare.prepare import prepare
 
 
 def real_data(name):
@@ -54,3 +57,30 @@ def contents(folder):
 
 def similarity(first, second):
     return np.corrcoef(first, second)[0, 1]
+
+
+# Two sounds that are unlike each other, and that 16 bits hold exactly.
+A, B = (np.round(chirp(seconds, pitch=pitch) * 32768) / 32768 for seconds, pitch in ((2.3, 200), (1.955, 900)))
+CALL = np.column_stack([A, np.pad(B, (0, len(A) - len(B)))])
+
+
+def prepared(source, **options):
+    """Each utterance's text and audio, by id. The audio is named if it is A or B."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = {}
+        for id_, utterance in by_id(prepare(source, Path(folder, "corpus"), workers=1, **options)).items():
+            name = "A" if np.array_equal(utterance.audio, A) else "B" if np.array_equal(utterance.audio, B) else None
+            found[id_] = utterance.metadata.get("text"), name or utterance.audio
+    return found
+
+
+def write_files(folder, files):
+    """Text is written as it is, and arrays as audio."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            (folder / name).write_bytes(content.encode())
+        else:
+            is_sphere = name.lower().endswith((".sph", ".wv1"))
+            write_audio(folder / name, (content * 32768).astype(np.int16), format="NIST" if is_sphere else None)
+    return folder

@@ -1,5 +1,6 @@
 """The data pipelines, on miniatures of the real layouts served from loopback."""
 
+import gzip
 import hashlib
 import importlib
 import io
@@ -14,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from corpus_helpers import by_id, chirp, write_audio
+from corpus_helpers import by_id, chirp, write_audio, write_files
 from hypothesis import given
 from hypothesis import strategies as st
 from video_helpers import numbers_in, videos, write_numbered
@@ -196,3 +197,47 @@ def test_lrs3_pieces_are_short_and_hold_every_word_once(monkeypatch):
         assert all(one[2] <= other[1] for one, other in itertools.pairwise(pieces))
 
     check()
+
+
+def test_mls(server, tmp_path):
+    sums = ""
+    for language in "polish", "italian":
+        top, speaker = f"mls_{language}_opus", len(language)
+        ids = [f"{speaker}_2_00000{number}" for number in range(4)]
+        for id_ in ids:
+            write_audio(tmp_path / top / f"train/audio/{speaker}/2/{id_}.opus", format="OGG", subtype="OPUS")
+        handles = {
+            f"limited_supervision/{part}/handles.txt": id_
+            for part, id_ in zip(["1hr/0", "1hr/3", "9hr"], ids, strict=False)
+        }
+        write_files(tmp_path / top / "train", handles | {"transcripts.txt": "".join(f"{id_}\ttak sì\n" for id_ in ids)})
+        sums += f"{publish(server, f'{top}.tar.gz', tmp_path, top)}  {top}.tar.gz\n"
+    server.files["md5sum.txt"] = sums.encode()
+    importlib.import_module("mls").mls(tmp_path / "root", "pl,it", "train,10min,1h,10h", True, server.url, workers=1)
+    assert [len(Corpus(tmp_path / "root" / name)) for name in ("train", "10min", "1h", "10h")] == [8, 2, 4, 6]
+    metadata = by_id(Corpus(tmp_path / "root/10min"))["7_2_000000"].metadata
+    assert metadata == {"id": "7_2_000000", "text": "tak sì", "speaker": "7", "language": "it"}
+
+
+def test_voxpopuli(server, tmp_path, monkeypatch):
+    pipeline = importlib.import_module("voxpopuli")
+    monkeypatch.setattr(pipeline, "YEARS", ["2019"])
+    early, late = "20190114-0900-PLENARY", "20200914-0900-PLENARY"
+    for language, session in ("de", early), ("de", late), ("original", early):
+        top = f"{language}/{session[:4]}"
+        write_audio(tmp_path / top / f"{session}_{language}.ogg", chirp(3))
+        publish(server, f"audios/{language}_{session[:4]}.tar", tmp_path, top)
+    events = [f"{early}_de", f"{late}_de", f"{early}_fr", "20190114-0900-COMMITTEE_de"]
+    unlabelled = "event_id\tsegment_no\tstart\tend\n" + "".join(f"{event}\t4\t1.0\t2.5\n" for event in events)
+    transcribed = "id_|session_id|speaker_id|original_text|normed_text|vad|split\n" + "".join(
+        f'de_{split}|{early}|12|"Ja, ""so""."|ja so|[[0.5, 1.0], [1.25, 2.5]]|{split}\n' for split in ("dev", "invalid")
+    )
+    server.files["annotations/unlabelled_v2.tsv.gz"] = gzip.compress(unlabelled.encode())
+    server.files["annotations/asr/asr_de.tsv.gz"] = gzip.compress(transcribed.encode())
+    pipeline.voxpopuli(tmp_path / "root", "de", "unlab-10k,dev", server.url, workers=1)
+    (segment,), (speech,) = (by_id(Corpus(tmp_path / "root" / name)).values() for name in ("unlab-10k", "dev"))
+    assert (segment.metadata, len(segment.audio)) == ({"id": f"{early}_de_4", "language": "de"}, 24000)
+    assert speech.metadata == {"id": f"{early}-de_dev", "text": "ja so", "speaker": "12", "language": "de"}
+    assert len(speech.audio) == 32000
+    with pytest.raises(UserError, match="transcripts only in"):
+        pipeline.voxpopuli(tmp_path / "root", "da", "train", server.url)

@@ -20,7 +20,7 @@ TARGET_PEAK, MAX_GAIN = 0.5, 30.0
 
 # Speech is a run of frames above the lower probability in which enough frames pass the upper one.
 LOWER, UPPER, SURE_FRAMES = 0.2, 0.5, 3
-MARGIN = round(0.15 * SAMPLE_RATE)  # kept on both sides
+MARGIN = round(0.1 * SAMPLE_RATE)  # kept on both sides
 SHORTEST_DROPPED = round(0.8 * SAMPLE_RATE)  # pauses within a sentence stay
 STEP = SAMPLE_RATE // 100  # stretches start on the grid of phone times
 

@@ -71,5 +71,10 @@ def parse_seconds(value: str) -> float:
     return seconds
 
 
+def is_number(value: str) -> bool:
+    """Also as a spreadsheet writes one."""
+    return value.isdecimal() or re.fullmatch(r"-?[.,]?\d[\d.,\s]*([eE][-+]?\d+)?", value) is not None
+
+
 def line_error(path: Path, number: int, fault: str) -> UserError:
     return UserError(f"{path} line {number} {fault}")

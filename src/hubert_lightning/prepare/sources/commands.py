@@ -58,7 +58,7 @@ def read_command(command: str) -> Decoded:
         else:
             stages[-1].append(QUOTED.sub(r"\1\2", word))
     path, channels = _read_stage(stages[0])
-    if path in STREAMS:
+    if not path or path in STREAMS:
         raise ValueError("it names no file")
     for stage in stages[1:]:
         source, chosen = _read_stage(stage)

@@ -8,11 +8,11 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.prepare.sources.manifests import HEADER_LINES, split_cells
+from hubert_lightning.prepare.sources.manifests import DELIMITERS, HEADER_LINES, split_cells
 from hubert_lightning.prepare.sources.record import Listing, Record, is_audio, name_unread, stem
 from hubert_lightning.prepare.sources.roots import rooted
 from hubert_lightning.system.names import find_file
-from hubert_lightning.system.text import line_error, read_lines
+from hubert_lightning.system.text import is_number, line_error, read_lines
 
 LABEL_SUFFIXES = (".wrd", ".ltr", ".phn", ".bpe")  # in order of preference
 WORD_END, WORD_START = "|", "\u2581"  # fairseq's mark, and SentencePiece's
@@ -41,10 +41,10 @@ def open_fairseq(path: Path, transcripts: Path | None = None) -> Listing | None:
 
 def _find_root_line(path: Path) -> tuple[int, str, str] | None:
     """Its number, the root and the rows' delimiter. That is a tab, unless a spreadsheet has saved the file."""
-    for delimiter in "\t,;":
+    for delimiter in DELIMITERS:
         above: tuple[int, list[str]] = 0, []
         for number, cells in islice(_rows(path, delimiter), HEADER_LINES):
-            if len(cells) in (2, 5) and cells[-1].isdecimal() and (delimiter == "\t" or is_audio(cells[0])):
+            if len(cells) in (2, 5) and is_number(cells[-1]) and (delimiter == "\t" or is_audio(cells[0])):
                 return (above[0], above[1][0], delimiter) if len(above[1]) == 1 else None
             if any(map(is_audio, cells)):  # a row of some other table
                 break
@@ -97,7 +97,7 @@ def _are_letters(symbols: list[str]) -> bool:
 
 def _records(path: Path, rows: Iterator[tuple[int, list[str]]], texts: Iterator[str] | None) -> Iterator[Record]:
     for number, cells in rows:
-        if len(cells) not in (2, 5) or not cells[-1].isdecimal():
+        if len(cells) not in (2, 5) or not is_number(cells[-1]):
             raise line_error(path, number, "is not a path, a tab and a number of samples. Correct it.")
         text = next(texts) if texts else ""
         # AV-HuBERT's rows are id, video, audio, frames and samples.

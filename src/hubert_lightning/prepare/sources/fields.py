@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hubert_lightning.prepare.sources.record import Record, read_header, stem
-from hubert_lightning.system.text import parse_seconds, parse_times
+from hubert_lightning.system.text import is_number, parse_seconds, parse_times
 
 # Compared in lower case with only letters and digits kept. The first name is ours.
 NAMES = {
@@ -119,11 +119,10 @@ def make_record(values: Mapping[str, str]) -> Record:
 
 
 def _parse_duration(value: str) -> tuple[float, float] | None:
-    """Its seconds, and one step of its last digit. Zero, -1, `unknown` and the like leave the file whole."""
-    number = re.fullmatch(r"\d+(?:[.,](\d*))?", value)
-    if not number or not (seconds := parse_seconds(value)):
+    """Its seconds, and how far it may have been rounded. Zero, -1, `unknown` and the like leave the file whole."""
+    if value.startswith("-") or not is_number(value) or not (seconds := parse_seconds(value)):
         return None
-    return seconds, LEAST_ROUNDING_SECONDS if number[1] else 1.0
+    return seconds, 1.0 if value.isdecimal() else LEAST_ROUNDING_SECONDS
 
 
 def parse_channels(value: str) -> tuple[int, ...]:

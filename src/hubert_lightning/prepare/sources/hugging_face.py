@@ -5,8 +5,11 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.prepare.sources.fields import (
@@ -153,26 +156,32 @@ def _read_arrow(root: Path, name: str, unread: dict[str, None]) -> Iterator[Reco
         stream = pyarrow.ipc.open_stream(whole)
         columns, number = Columns(stream.schema, unread), 0
         for batch in stream:
-            for place, row in enumerate(columns.rows(batch)):
-                if columns.audio is None:
-                    yield _named_file(name, row)
-                    continue
-                data, path = batch[columns.audio][place], None
-                if isinstance(data, pyarrow.StructScalar) and data.is_valid:
-                    data, path = data["bytes"], data["path"].as_py() if "path" in data else None
-                if path and not data.is_valid:
+            rows = columns.rows(batch)
+            if columns.audio is None:
+                yield from (_named_file(name, row) for row in rows)
+                continue
+            data, paths = batch[columns.audio], [None] * len(rows)
+            if isinstance(data, pyarrow.StructArray):
+                parts = dict(zip((part.name for part in data.type), data.flatten(), strict=True))
+                data, paths = parts["bytes"], parts["path"].to_pylist() if "path" in parts else paths
+            for row, path, span in zip(rows, paths, _spans(data, whole), strict=True):
+                if path and not span[1]:
                     yield _named_file(name, row | {"path": path})
                 else:
-                    yield _embedded(root, name, number, row, path, span=_span(data, whole))
+                    yield _embedded(root, name, number, row, path, span=span)
                 number += 1
 
 
-def _span(data: "pyarrow.Scalar", whole: "pyarrow.Buffer") -> tuple[int, int]:
-    if not data.is_valid or not (buffer := data.as_buffer()):
-        return 0, 0
-    if not 0 <= buffer.address - whole.address < whole.size:
+def _spans(data: "pyarrow.Array", whole: "pyarrow.Buffer") -> list[tuple[int, int]]:
+    """The offset in the file and the size of each value."""
+    _, offsets, values = data.buffers()
+    if not values:
+        return [(0, 0)] * len(data)
+    if not 0 <= (origin := values.address - whole.address) < whole.size:
         raise ValueError("is compressed. Write it with `save_to_disk` or `to_parquet`.")
-    return buffer.address - whole.address, buffer.size
+    edges = np.frombuffer(offsets, np.int64 if "large" in str(data.type) else np.int32)
+    edges = edges[data.offset : data.offset + len(data) + 1].tolist()
+    return [(origin + first, after - first) for first, after in pairwise(edges)]
 
 
 def _named_file(table: str, row: dict[str, str]) -> Record:

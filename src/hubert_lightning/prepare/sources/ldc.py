@@ -18,9 +18,10 @@ from typing import NamedTuple
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.prepare.sources.fields import make_record, parse_channels, parse_side
+from hubert_lightning.prepare.sources.manifests import DELIMITERS, split_cells
 from hubert_lightning.prepare.sources.record import Listing, Record, is_audio, is_litter, read_header, stem
 from hubert_lightning.system.names import composed
-from hubert_lightning.system.text import line_error, parse_seconds, read_lines
+from hubert_lightning.system.text import is_number, line_error, parse_seconds, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +52,15 @@ def lists_turns(path: Path) -> bool:
 def open_turns(folder: Path, transcripts: list[Path]) -> Listing:
     """The audio is looked for by name, in ever wider folders, since it is shipped apart from the transcripts."""
     wanted = {_key(turn.recording) for path in transcripts[:100] for turn in read_turns(path)}
+    if not wanted:
+        raise UserError(f"{transcripts[0]} lists no turns with a start, an end and words. Check its columns.")
     for root in (folder, *folder.resolve().parents[:LEVELS_SEARCHED]):
         files = audio_by_name(_all_files(root))
         if wanted & files.keys():
             turns = (turn for path in transcripts for turn in read_turns(path))
             return Listing(root, records_of_turns(turns, root, files))
     raise UserError(
-        f"No audio was found for {transcripts[0]}, such as {min(wanted, default='a recording')}.sph. Put it, or a link "
+        f"No audio was found for {transcripts[0]}, such as {min(wanted)}.sph. Put it, or a link "
         f"to its folder, in {folder} or up to {LEVELS_SEARCHED} folders above."
     )
 
@@ -108,14 +111,14 @@ def read_turns(path: Path) -> list[Turn]:
         parse = parser if name.endswith(suffix) else parse
     turns: list[Turn] = []
     for number, line in read_lines(path):
-        if not line.strip() or line.lstrip().startswith((";;", "#")):
+        if not line.strip(DELIMITERS + " ") or line.lstrip(' "').startswith((";;", "#")):
             continue
         try:
             if turn := parse(line, path):
                 turns.append(turn)
             elif turns and parse is _call_turn:  # CALLHOME breaks long turns
                 turns[-1] = turns[-1]._replace(text=f"{turns[-1].text} {line}")
-            elif turns and not line.startswith("file;"):  # lines above the first turn are titles
+            elif turns and "file;unicode" not in line:  # lines above the first turn are titles
                 raise ValueError("is not a turn with a start and an end. Correct it.")
         except ValueError as error:
             raise line_error(path, number, str(error)) from None
@@ -126,26 +129,21 @@ def read_turns(path: Path) -> list[Turn]:
     return [turn for turn in spoken if turn.end > turn.start]
 
 
-def _is_time(word: str) -> bool:
-    return re.fullmatch(r"\s*-?[\d.,]+\s*", word) is not None
-
-
 def _stm_turn(line: str, path: Path) -> Turn | None:
     words = line.split(maxsplit=5)
-    if len(words) < 5 or not _is_time(words[3]):
+    if len(words) < 5 or not any(map(is_number, words[3:5])):
         return None
     text = re.sub(r"^<[^<>\s]*,[^<>\s]*>|^<(NA|[oO])>", "", "".join(words[5:]))  # labels, but not a word such as <unk>
     return Turn(words[0], parse_side(words[1]), words[2], parse_seconds(words[3]), parse_seconds(words[4]), text)
 
 
 def _tdf_turn(line: str, path: Path) -> Turn | None:
-    cells = [cell.strip() for cell in line.split("\t")]
-    if len(cells) < 4 or not _is_time(cells[2]):
-        return None
-    cells += [""] * 4
-    return Turn(
-        cells[0], parse_channels(cells[1]), cells[4], parse_seconds(cells[2]), parse_seconds(cells[3]), cells[7]
-    )
+    for delimiter in DELIMITERS:
+        cells = split_cells(line, delimiter, quoted=delimiter != "\t" or line.startswith('"'))
+        recording, channel, start, end, speaker, _, _, text, *_ = [cell.strip() for cell in cells] + [""] * 8
+        if is_number(start) or is_number(end):
+            return Turn(recording, parse_channels(channel), speaker, parse_seconds(start), parse_seconds(end), text)
+    return None
 
 
 def _call_turn(line: str, path: Path) -> Turn | None:

@@ -103,7 +103,7 @@ def _read_items(path: Path, kind: type[Item]) -> Iterator[Item]:
         except (ValueError, EOFError, OSError) as error:
             raise UserError(f"{path} is not as lhotse writes it ({error}). Write it again.") from None
         return
-    decode = msgspec.json.Decoder(kind).decode
+    decode = msgspec.json.Decoder(kind, strict=False).decode
     for number, line in read_lines(path):
         try:
             item = decode(line)
@@ -137,6 +137,7 @@ def _read_pair(recordings: Path, supervisions: Path) -> Iterator[Record]:
 
 def _read_cuts(path: Path) -> Iterator[Record]:
     custom: set[str] = set()
+    taken: set[tuple[str, str]] = set()  # supervisions that overlap others are listed in several cuts
     untranscribed = 0
     for cut in _read_items(path, Cut):
         if cut.recording is None:
@@ -151,7 +152,11 @@ def _read_cuts(path: Path) -> Iterator[Record]:
         for each in spoken:
             if each.custom:
                 custom.update(each.custom)
-            id_ = cut.id if len(spoken) == 1 else each.id
+            id_ = cut.id
+            if len(cut.supervisions) > 1:
+                if (cut.recording.id, id_ := each.id) in taken:
+                    continue
+                taken.add((cut.recording.id, id_))
             channel = cut.channel if isinstance(cut.channel, int) else each.channel
             yield _record(path, id_, cut.recording, channel, cut.start + each.start, each.duration, each)
     name_unread("Custom fields", path, sorted(custom))
@@ -168,13 +173,10 @@ def _own_supervisions(cut: Cut) -> list[Supervision]:
     """Those to make utterances of. With none, the cut is taken whole, since no text would match its audio."""
     last = cut.duration + OVERHANG_SECONDS
     inside = [each for each in cut.supervisions if each.start > -OVERHANG_SECONDS and each.start + each.duration < last]
-    if len(cut.supervisions) <= 1:
+    if len(inside) == len(cut.supervisions):
         return inside
     # `trim_to_supervisions` gives each supervision a cut, and lists in it all others that overlap.
-    filling = [each for each in inside if each.duration > cut.duration - ROUNDING_SECONDS]
-    if own := [each for each in inside if each.id == cut.id] or (len(filling) == 1 and filling):
-        return own
-    return inside if len(inside) == len(cut.supervisions) else []
+    return [each for each in inside if each.id == cut.id or each.duration > cut.duration - ROUNDING_SECONDS]
 
 
 def _record(

@@ -47,6 +47,8 @@ def _records(path: Path, first_line: int, delimiter: str, clip: str) -> Iterator
             if cells and (number >= first_line or (len(cells) > 1 and re.fullmatch(r"\S*\d\S*", cells[0]))):
                 yield number, cells
 
+    titles = islice(read_lines(path), next(rows())[0] - 1)
+    name_unread("Lines at the top", path, (repr(line[:40]) for _, line in titles if line.strip()))
     judged = [cells for _, cells in islice(rows(), JUDGED_ROWS)]
     width = max(map(len, judged))
     texts, speaker = _judge_columns(judged, width)
@@ -65,8 +67,12 @@ def _judge_columns(rows: list[list[str]], width: int) -> tuple[list[int], int | 
     """The places of the texts, of which the last is the normalised one, and of any speaker."""
     columns = {place: [row[place] for row in rows if place < len(row)] for place in range(1, width)}
     lengths = {place: sum(map(len, column)) / len(column) for place, column in columns.items()}
-    texts = [place for place, length in lengths.items() if length >= max(lengths.values()) / 2]
+    texts, speaker = [], None
     for place, column in columns.items():
-        if place not in texts and not any(re.fullmatch(r"\d+[.,]\d+", cell) for cell in column):  # not a duration
-            return texts, place
-    return texts, None
+        if lengths[place] >= max(lengths.values()) / 2:
+            texts.append(place)
+        elif len(set(column)) == len(column) and any(" " in cell for cell in column):  # speakers' full names repeat
+            texts.insert(0, place)
+        elif not any(re.fullmatch(r"\d+[.,]\d+", cell) for cell in column):  # not a duration
+            speaker = speaker or place
+    return texts, speaker
