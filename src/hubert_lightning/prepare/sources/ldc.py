@@ -10,7 +10,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -75,7 +75,7 @@ def _all_files(root: Path) -> Iterator[str]:
         seen.add(real)
 
 
-def audio_by_name(paths: Iterator[str]) -> dict[str, list[str]]:
+def audio_by_name(paths: Iterable[str]) -> dict[str, list[str]]:
     files = defaultdict(list)
     for path in filter(is_audio, paths):
         files[_key(path)].append(path)

@@ -1,5 +1,6 @@
 """The folder from which a listing's relative paths start."""
 
+import logging
 import os
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -7,6 +8,8 @@ from pathlib import Path
 
 from hubert_lightning.prepare.sources.record import Listing, Record
 from hubert_lightning.system.names import find_file
+
+log = logging.getLogger(__name__)
 
 TRIED_PATHS = 100
 
@@ -30,4 +33,7 @@ def find_root(folder: Path, paths: list[str], inside: str = "") -> Path:
 
 def rooted(folder: Path, records: Iterator[Record], inside: str = "") -> Listing:
     first = list(islice(records, TRIED_PATHS))
-    return Listing(find_root(folder, [record.path for record in first], inside), chain(first, records))
+    root = find_root(folder, [record.path for record in first], inside)
+    if root != folder / inside:
+        log.info("The listed files are not in %s, and are read from %s", folder / inside, root)
+    return Listing(root, chain(first, records))

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class Transcripts:
             elif name.lower().endswith(".dot"):
                 self._read_wsj(name)
             elif name.lower().endswith(ldc.TURN_SUFFIXES):
-                self._read_turns(name)
+                self._read_turns(name, self._audio_by_name)
 
     def records(self, name: str) -> Iterator[Record]:
         """Of one audio file."""
@@ -67,8 +68,11 @@ class Transcripts:
                 if sentence := WSJ_LINE.fullmatch(line):
                     self._sentences[composed(sentence[2]).lower()] = sentence[1].strip()
 
-    def _read_turns(self, name: str, audio: list[str] | None = None) -> None:
-        files = ldc.audio_by_name(self._folder + each for each in audio or self._all_names)
+    @cached_property
+    def _audio_by_name(self) -> dict[str, list[str]]:
+        return ldc.audio_by_name(self._folder + name for name in self._all_names)
+
+    def _read_turns(self, name: str, files: dict[str, list[str]]) -> None:
         turns = ldc.read_turns(self._root / self._folder / name) if files else []
         for record in ldc.records_of_turns((turn for turn in turns if ldc.has_audio(turn, files)), self._root, files):
             self._turns[record.path].append(record)
@@ -78,7 +82,7 @@ class Transcripts:
         path, speaker = self._folder + name, None
         lines = [line.strip() for _, line in read_lines(self._take(transcript)) if line.strip()]
         if any(map(ldc.CALL_TURN.match, lines[:30])):
-            self._read_turns(transcript, [name])
+            self._read_turns(transcript, ldc.audio_by_name([path]))
             yield from self._turns.get(path) or [Record(path, stem(name))]
             return
         timed = [match for line in lines if (match := TIMED_LINE.fullmatch(line))]
