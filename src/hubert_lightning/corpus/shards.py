@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import IO, Any, ClassVar
 
@@ -123,6 +124,19 @@ class ShardSet:
         for run in np.split(np.arange(len(numbers)), np.flatnonzero(breaks | alone[1:] | alone[:-1]) + 1):
             if len(run):
                 yield from self._read_run(int(shards[run[0]]), int(numbers[run[0]]), len(run), as_files, in_part)
+
+    @contextmanager
+    def open_field(self, number: int, extension: str) -> Iterator[IO[bytes]]:
+        """One field of one utterance, which fetches only what is read from it. Unlike `samples`, it loads no torch."""
+        shard = int(np.searchsorted(self.shard_starts, number, side="right")) - 1
+        name, start = shard_name(shard), int(self.index["offset"][number])
+        size = self.shards[shard]["bytes"] - start
+        try:
+            members = _members(self._part(name, start, size), size)
+            _, place, length = next(member for member in members if member[0].endswith(f".{extension}"))
+            yield self._part(name, start + place, length)
+        except (OSError, EOFError, ValueError, RuntimeError, StopIteration) as error:
+            raise self._damaged(name, f"cannot be read ({type(error).__name__})") from None
 
     def check(self, reread: bool = False) -> None:
         """Refuse missing, cut and swapped shards. With `reread`, also compare every byte with its checksum."""
