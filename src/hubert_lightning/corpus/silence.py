@@ -1,6 +1,7 @@
 """How much of a corpus is silence or steady noise, judged on a sample of its seconds."""
 
 import numpy as np
+import soundfile
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.frames import SAMPLE_RATE
@@ -21,8 +22,11 @@ def silence_share(corpus: Corpus) -> float:
     numbers = ends.searchsorted(middles, side="right")
     lengths = corpus.num_samples[numbers]
     firsts = np.minimum(middles - (ends[numbers] - lengths) - SAMPLE_RATE / 2, lengths - SAMPLE_RATE).clip(0)
-    spans = [(first, first + SAMPLE_RATE) for first in firsts.astype(int).tolist()]
-    return sum(is_silent(utterance.audio) for utterance in corpus.read(numbers, spans=spans)) / count
+    silent = 0
+    for number, first in zip(numbers.tolist(), firsts.astype(int).tolist(), strict=True):
+        with corpus.open_field(number, "flac") as flac:
+            silent += is_silent(soundfile.read(flac, SAMPLE_RATE, first, dtype="float32")[0])
+    return silent / count
 
 
 def is_silent(audio: np.ndarray) -> bool:

@@ -5,6 +5,7 @@ import numpy as np
 CANCELLED_SHARE = 0.25  # of the power that the best signs keep
 SHORTEST_JUDGED_SECONDS = 0.02
 FADE_SECONDS = 0.01
+JUDGED_RATE = 4000  # samples a second are enough to judge by
 
 
 class Mixer:
@@ -23,14 +24,15 @@ class Mixer:
         """(channels, samples) to (samples,)."""
         if len(block) == 1:
             return block[0]
-        block = np.ascontiguousarray(block)
         seconds = np.array_split(block, max(1, round(block.shape[1] / self.rate)), axis=1)
         return np.concatenate([self._mix(second) for second in seconds])
 
     def _mix(self, block: np.ndarray) -> np.ndarray:
         is_first = len(self._signs) != len(block)
         before = np.ones(len(block), np.float32) if is_first else self._signs
-        self._signs = _better_signs(block, before) if block.shape[1] > SHORTEST_JUDGED_SECONDS * self.rate else before
+        self._signs = before
+        if block.shape[1] > SHORTEST_JUDGED_SECONDS * self.rate:
+            self._signs = _better_signs(block[:, :: max(1, self.rate // JUDGED_RATE)].copy(), before)
         mixed = _average(block, self._signs)
         if self._signs is not before and not is_first:  # a sudden change would click
             length = round(FADE_SECONDS * self.rate)
@@ -50,4 +52,8 @@ def _better_signs(block: np.ndarray, signs: np.ndarray) -> np.ndarray:
 
 
 def _average(block: np.ndarray, signs: np.ndarray) -> np.ndarray:
-    return (block * signs[:, None]).sum(axis=0) / len(block)
+    """Adding rows is many times faster than a mean over interleaved channels. The first sign is always positive."""
+    total = block[0]
+    for channel, sign in zip(block[1:], signs[1:], strict=True):
+        total = total + channel if sign > 0 else total - channel
+    return total / len(block)

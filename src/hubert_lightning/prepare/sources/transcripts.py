@@ -43,7 +43,9 @@ class Transcripts:
         """Of one audio file."""
         path, id_ = self._folder + name, stem(name)
         key = composed(id_)
-        if path in self._turns:
+        if not self._names:
+            yield Record(path, id_)
+        elif path in self._turns:
             yield from self._turns[path]
         elif key in self._chapters:  # LibriSpeech ids are speaker-chapter-utterance
             yield Record(path, id_, self._chapters[key] or None, id_.partition("-")[0] if id_.count("-") == 2 else None)
