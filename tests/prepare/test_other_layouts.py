@@ -81,7 +81,7 @@ LAYOUTS = {
         "m.jsonl",
         {
             "call.flac": CALL,
-            "m.jsonl": '{"id": "a", "audio_filepath": "call.flac", "channel": 0, "text": "ONE TWO"}\n'
+            "m.jsonl": '{"id": "a", "wav": "call.flac", "recording_id": "call", "channel": 0, "text": "ONE TWO"}\n'
             '{"id": "b", "audio_filepath": "call.flac", "channel": [1], "duration": 1.955, "text": "SIX"}\n',
         },
         SAID,

@@ -11,6 +11,7 @@ from corpus_helpers import by_id, real_data, reasons, write_audio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TINY_RECIPE, hubert, refusal
+from video_helpers import numbers_in, on_screen, videos, write_numbered
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.piece_ids import STRETCH_ID
@@ -148,3 +149,13 @@ def test_a_run_reports_silence_and_takes_the_setting(field, tmp_path, sentence):
     hubert(*run, "--prepare.speech_only=true", "--redo=prepare")
     page = (tmp_path / "run/report.html").read_text()
     assert len(Corpus(tmp_path / "run/corpus/train")) == 2 and "Silence" in page and "steady noise" not in page
+
+
+def test_the_mouth_stays_in_step_with_each_stretch(tmp_path, sentence):
+    audio = np.concatenate([sentence[: 2 * RATE], np.zeros(4 * RATE), sentence[: 2 * RATE]]).astype(np.float32)
+    write_numbered(tmp_path / "talk.mp4", 200, audio=audio)
+    found = videos(prepare(tmp_path / "talk.mp4", tmp_path / "out", workers=1, speech_only=True))
+    assert len(found) == 2
+    for id_, frames in found.items():
+        start = float(STRETCH_ID.fullmatch(id_)[2])
+        assert np.array_equal(numbers_in(frames), on_screen(np.arange(200) / 25, len(frames), start))

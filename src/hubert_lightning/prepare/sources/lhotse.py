@@ -11,6 +11,7 @@ import msgspec
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.prepare.sources.commands import read_command
+from hubert_lightning.prepare.sources.fields import FIELDS, plain_name
 from hubert_lightning.prepare.sources.record import Record, name_unread
 from hubert_lightning.system.text import line_error, open_text, read_lines
 
@@ -75,7 +76,7 @@ def lhotse_kind(path: Path) -> str | None:
         first = next(_read_items(path, dict[str, Any]), {})
     except UserError:
         return None
-    if "id" not in first or any(name in first for name in ("path", "audio", "audio_filepath")):
+    if "id" not in first or any(FIELDS.get(plain_name(name)) == "path" for name in first):
         return None
     return next((kind for field, kind in KINDS.items() if field in first), None)
 
