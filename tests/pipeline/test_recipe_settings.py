@@ -47,6 +47,7 @@ VALUES = {
     "max_seconds": (9,),
     "video": ("true",),
     "max_reject_share": (0.5,),
+    "speech_only": ("true",),
     "preset": ("quick",),
     "train": ("other.tsv",),
     "valid": ("other.tsv",),
@@ -58,7 +59,7 @@ VALUES = {
     "temperature": (2,),
     "weights": ("[1, 3]",),
 }
-REFUSED = {"video": "No video was found", "transcripts": "needs transcripts"}
+REFUSED = {"video": "No video was found", "transcripts": "needs transcripts", "speech_only": "has no effect"}
 FREE = ("workers", "max_reject_share")  # they cannot change a corpus
 
 

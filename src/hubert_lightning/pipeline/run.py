@@ -133,7 +133,6 @@ def finetune(
     dry_run: bool = False,
     overrides: dict[str, Any] | None = None,
     redo: list[str] | None = None,
-    phone_tier: str | None = None,
 ) -> Any:
     """Fine-tune a model for recognition. Any setting can be overridden, as in --model.learning_rate=1e-4.
 
