@@ -26,6 +26,8 @@ ALWAYS_SCORED_SECONDS = 60
 
 
 class TranscriptData(PackedData):
+    """Whole utterances with their transcripts, spelled in the model's symbols."""
+
     def __init__(
         self,
         symbols: Kind = "characters",
@@ -72,11 +74,6 @@ class TranscriptData(PackedData):
                     f"out. To compare texts in another way, use `hubert score --{name.replace('_', '-')}`."
                 )
         self._vocabulary = stored
-
-    @property
-    def batch_settings(self) -> dict[str, Any]:
-        names = ("symbols", "mask_probability", "mask_span", "fold_case", "drop_punctuation")
-        return super().batch_settings | {name: getattr(self, name) for name in names}
 
     def trainable(self, corpus: Corpus) -> np.ndarray:
         lengths = count_frames(corpus.num_samples, self.input_spec.frame_rate)

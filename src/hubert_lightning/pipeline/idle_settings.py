@@ -12,6 +12,11 @@ from hubert_lightning.units.features import is_model
 def require_effect(recipe: Recipe, inputs: list[Input], train: list[Input], autoencoder_train: list[Input]) -> None:
     if not any(each.preparation for each in inputs):
         _require_prepared_so(recipe.prepare, [each.audio for each in inputs if isinstance(each.audio, Corpus)])
+    if recipe.prepare.speech_only and not any(map(_keeps_only_speech, inputs)):
+        raise UserError(
+            "prepare.speech_only has no effect, as all the audio is transcribed or prepared already. "
+            "Leave it out, or give the sources with --prepare.transcripts=false."
+        )
     _require_choice(recipe.sampling, train, "sampling")
     if recipe.autoencoder:
         _require_choice(recipe.autoencoder.sampling, autoencoder_train, "autoencoder.sampling")
@@ -21,6 +26,11 @@ def require_effect(recipe: Recipe, inputs: list[Input], train: list[Input], auto
             raise UserError(
                 f"Units of {name_of(units.features)} are always made in float32. Leave out their `precision`."
             )
+
+
+def _keeps_only_speech(each: Input) -> bool:
+    settings = each.audio.header["settings"] if isinstance(each.audio, Corpus) else each.preparation
+    return bool(settings and settings.get("speech_only"))
 
 
 def _require_prepared_so(wanted: Preparation, corpora: list[Corpus]) -> None:

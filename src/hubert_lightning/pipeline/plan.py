@@ -46,12 +46,20 @@ class Plan:
     """The stages of a run, each with the arguments of its calls and the settings that decide its result."""
 
     def __init__(
-        self, recipe: Recipe, train: list[str], valid: str, phones: Path | None, teacher: str | None, begun: list[Stage]
+        self,
+        recipe: Recipe,
+        train: list[str],
+        valid: str,
+        phones: Path | None,
+        teacher: str | None,
+        begun: list[Stage],
+        phone_tier: str | None = None,
     ) -> None:
         """`begun` are the stages of the run's folder that have begun and are to be kept."""
         self.begun = begun
         self.recipe, self.models = recipe, NamedModels(recipe, teacher)
         self.phones = str(Path(phones).absolute()) if phones else None
+        self.phone_tier = phone_tier
         self.stages: list[Stage] = []
         self.inputs: list[Input] = []
         self.training: dict[str, tuple[list[Input], Input]] = {}  # each training stage's own, and its validation's
@@ -63,7 +71,7 @@ class Plan:
         self.preparation = replace(recipe.prepare, video=recipe.prepare.video or reads_video)
         self._whole_train = open_inputs("train", train, self.preparation, recipe.sampling)
         self.valid = open_input("valid", valid, self.preparation)
-        alignments = read_alignments(phones) if phones else None
+        alignments = read_alignments(phones, phone_tier) if phones else None
         if alignments and not any(has_phones(id_, alignments) for id_ in self.valid.ids):
             raise UserError(
                 f"{phones} has no phone times for the validation audio: its ids are like {min(alignments.spans)}, "
@@ -133,7 +141,8 @@ class Plan:
     def _prepare(self, name: str, inputs: list[Input]) -> None:
         self.inputs += inputs
         calls = [each.preparation for each in inputs if each.preparation]
-        options = {key: getattr(self.recipe.prepare, key) for key in ("language", "transcripts", "max_seconds")}
+        names = ("language", "transcripts", "max_seconds", "speech_only")
+        options = {key: getattr(self.recipe.prepare, key) for key in names}
         settings = {"prepare": options} | {each.name: each.fingerprint for each in inputs}
         if calls:
             outputs, traces = ([f"{call['corpus']}/{end}" for call in calls] for end in ("corpus.json", "*.tar"))
@@ -206,7 +215,12 @@ class Plan:
         self.stages.append(Stage(f"{name}.label", "label", calls, outputs, {"valid": self.valid.fingerprint}, traces))
 
         calls = [
-            {"folder": folder, "features": name_of(units.features), "phones": self.phones}
+            {
+                "folder": folder,
+                "features": name_of(units.features),
+                "phones": self.phones,
+                "phone_tier": self.phone_tier,
+            }
             for folder, units in zip(folders, targets, strict=True)
         ]
         outputs = [f"{folder}/quality.json" for folder in folders]
