@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Literal, NamedTuple, Self
 
 from hubert_lightning.models.orthography import TAG, lower_case, normalise, tidy, upper_case, without_punctuation
@@ -26,6 +26,11 @@ def spell(text: str, kind: Kind) -> list[str]:
     """Phones are written with spaces between them. In characters, every word is followed by WORD_END."""
     words = tidy(text).split()
     return words if kind == "phones" else [symbol for word in words for symbol in word + WORD_END]
+
+
+def frames_needed(symbols: Sequence[str] | Sequence[int]) -> int:
+    """CTC needs a frame for each symbol, and one for a blank between two that are the same."""
+    return len(symbols) + sum(one == following for one, following in pairwise(symbols))
 
 
 @dataclass(frozen=True)
