@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, count_frames
 from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.orthography import normalise
-from hubert_lightning.models.vocabulary import Kind, Vocabulary, spell
+from hubert_lightning.models.vocabulary import Kind, Vocabulary, frames_needed, spell
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +151,7 @@ class TranscriptData(PackedData):
         symbols = spell(normalise(text or "", self.fold_case, self.drop_punctuation), self.symbols)
         if not symbols:
             return "have no transcript"
-        if len(symbols) + sum(a == b for a, b in pairwise(symbols)) > frames:  # CTC needs a blank between repeats
+        if frames_needed(symbols) > frames:
             return "have too few frames for their transcripts"
         return "are longer than data.pack_seconds" if frames > self.pack_frames else ""
 

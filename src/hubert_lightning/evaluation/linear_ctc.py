@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from hubert_lightning.models.orthography import normalise
-from hubert_lightning.models.vocabulary import BLANK, Kind, Vocabulary, spell
+from hubert_lightning.models.vocabulary import BLANK, Kind, Vocabulary, frames_needed, spell
 from hubert_lightning.system.progress import Progress
 
 COMPONENTS = 256
@@ -30,9 +30,7 @@ def spoken(text: str, kind: Kind) -> str:
 
 
 def can_align(text: str, kind: Kind, num_frames: int, rate: int) -> bool:
-    symbols = np.array(spell(text, kind))
-    needed = len(symbols) + np.count_nonzero(symbols[1:] == symbols[:-1])  # a blank parts two of a kind
-    return bool(0 < needed <= num_frames <= MAX_UTTERANCE_SECONDS * rate)
+    return 0 < frames_needed(spell(text, kind)) <= num_frames <= MAX_UTTERANCE_SECONDS * rate
 
 
 def whitened(frames: Tensor) -> Tensor:

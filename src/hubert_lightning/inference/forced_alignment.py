@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hubert_lightning.models.vocabulary import BLANK
+from hubert_lightning.models.vocabulary import BLANK, frames_needed
 
 PIECE_SECONDS = 60  # anything shorter is aligned whole
 LONGEST_PIECE_SECONDS = 240  # a piece grows up to this while it has no anchor
@@ -23,7 +23,7 @@ IMPOSSIBLE = -1e4
 
 
 class TooManySymbols(Exception):
-    """CTC needs a frame for each symbol, and one more between two that are the same."""
+    """The transcript needs more frames than the audio has."""
 
 
 class Peak(NamedTuple):
@@ -57,7 +57,7 @@ def _settle(scores: Tensor, left: list[int], rate: int, must_cut: bool) -> tuple
     # How much of the transcript the piece holds is unknown. So it is given too much, and spare frames at its end on
     # which any symbol can be written at no cost.
     offered = left[: len(scores) * SYMBOLS_A_SECOND // rate]
-    spare = scores.new_zeros(_frames_needed(offered), scores.shape[1])
+    spare = scores.new_zeros(frames_needed(offered), scores.shape[1])
     path, probabilities = _best_path(torch.cat([scores, spare]), offered)
     peaks, usable = _peaks(path, probabilities), len(scores) - LOOKAHEAD_SECONDS * rate
 
@@ -80,7 +80,7 @@ def _best_path(scores: Tensor, targets: list[int]) -> tuple[np.ndarray, np.ndarr
     """Each frame's symbol, and its probability."""
     from torchaudio.functional import forced_align
 
-    if _frames_needed(targets) > len(scores):
+    if frames_needed(targets) > len(scores):
         raise TooManySymbols
     if not targets:
         return np.full(len(scores), BLANK), np.ones(len(scores))
@@ -92,7 +92,3 @@ def _peaks(path: np.ndarray, probabilities: np.ndarray) -> list[Peak]:
     borders = [0, *(np.flatnonzero(np.diff(path)) + 1).tolist(), len(path)]
     runs = [(first, end) for first, end in pairwise(borders) if path[first] != BLANK]
     return [Peak(first, end, float(probabilities[first:end].max())) for first, end in runs]
-
-
-def _frames_needed(targets: list[int]) -> int:
-    return len(targets) + sum(one == following for one, following in pairwise(targets))

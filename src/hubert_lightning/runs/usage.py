@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
 from hubert_lightning.models.orthography import normalise
-from hubert_lightning.models.vocabulary import spell
+from hubert_lightning.models.vocabulary import frames_needed, spell
 from hubert_lightning.prepare.catalog import MAX_UTTERANCE_SECONDS, Catalog
 from hubert_lightning.runs.stages import AUTOENCODER, Stage
 
@@ -153,11 +152,6 @@ def _faults(stage: Stage, corpus: Lengths) -> dict[str, np.ndarray]:
         if not text:
             untranscribed[number] = True
         elif 2 * len(text) + 2 > room:  # others fit however they are spelled
-            cramped[number] = _frames_needed(text, data["symbols"]) > room
+            cramped[number] = frames_needed(spell(text, data["symbols"])) > room
     too_long = (frames > round(data["pack_seconds"] * rate)) & ~untranscribed & ~cramped
     return {UNTRANSCRIBED: untranscribed, CRAMPED: cramped, LONG: too_long}
-
-
-def _frames_needed(text: str, kind: Any) -> int:
-    symbols = spell(text, kind)
-    return len(symbols) + sum(a == b for a, b in pairwise(symbols))  # CTC needs a blank between repeats
