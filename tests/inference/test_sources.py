@@ -4,10 +4,14 @@ import json
 import tarfile
 
 import numpy as np
+import pyarrow
 import pytest
+import soundfile
 import torch
 from inference_helpers import save_recognizer, write_manifest, write_spoken
+from pyarrow import parquet
 from support import TINY_LIPS, hubert, read_audio, refusal
+from video_helpers import write_video
 
 from hubert_lightning.inference.utterances import Utterances
 from hubert_lightning.models.clip import InputSpec
@@ -69,12 +73,34 @@ def test_a_corpus_with_no_video_is_refused_once_for_the_lips(sources, tmp_path):
     assert hubert("transcribe", model, corpus, "--streams=lips", fails=True).err.count("has no video") == 1
 
 
+def test_durations_channels_and_embedded_audio_are_read_as_prepare_stores_them(sources, capitals, tmp_path):
+    one, two = sources[0]
+    soundfile.write(call := tmp_path / "call.wav", np.stack([read_audio(one), read_audio(two)], 1), 16_000)
+    rows = [("left", call, 0, ""), ("right", call, 1, ""), ("cut", two, "", 0.725)]
+    manifest = write_manifest(tmp_path / "rows.tsv", rows, "id path channel duration")
+    cells = [{"audio": {"bytes": call.read_bytes(), "path": "x.wav"}, "id": "right", "channel": 1}]
+    cells.append({"audio": {"bytes": one.read_bytes(), "path": "y.wav"}, "id": "left", "channel": 0})
+    parquet.write_table(pyarrow.Table.from_pylist(cells), table := tmp_path / "rows.parquet")
+    for source in (manifest, table):
+        heard = []
+        hubert("prepare", source, corpus := tmp_path / f"{source.suffix[1:]}-corpus", "--workers=1")
+        for each in (source, corpus):
+            heard.append(dict(line.split("\t") for line in hubert("transcribe", capitals, each).out.splitlines()))
+            hubert("features", capitals, each, "--layer=1", "--out", f"{each}.npz")
+        assert heard[0] == heard[1] and (heard[0]["left"], heard[0]["right"]) == (SAID["one"], SAID["two"])
+        for id_ in heard[0]:
+            np.testing.assert_allclose(np.load(f"{source}.npz")[id_], np.load(f"{corpus}.npz")[id_], atol=1e-4)
+    assert len(np.load(f"{manifest}.npz")["cut"]) == 36
+
+
 def test_segments_of_video_are_read_as_prepare_stores_them(talking, tmp_path):
-    rows = [(talking / "valid0.mkv", 0.32, 0.8), (talking / "valid1.mkv", "", "")]
-    manifest = write_manifest(tmp_path / "rows.tsv", rows, "path start end")
+    long = write_video(tmp_path / "long.mkv", np.broadcast_to(np.arange(96, dtype=np.uint8), (75, 96, 96)))
+    rows = [(talking / "valid0.mkv", 0.32, 0.8, ""), (talking / "valid1.mkv", "", "", "")]
+    rows += [(talking / "valid2.mkv", "", "", 0.96), (long, "", "", 0.48)]  # only the second duration cuts
+    manifest = write_manifest(tmp_path / "rows.tsv", rows, "path start end duration")
     hubert("prepare", manifest, tmp_path / "corpus", "--workers=1")
     stored = {each.id: each.clip(LIPS) for each in Utterances(tmp_path / "corpus")}
-    assert len(stored) == 2
+    assert len(stored) == 4 and len(stored["long"].video) == 12
     for utterance in Utterances(manifest):
         clip = utterance.clip(LIPS)
         torch.testing.assert_close(clip.audio, stored[utterance.id].audio, atol=1e-4, rtol=0)

@@ -27,18 +27,32 @@ def read_record(record: Record, root: Path, input_spec: InputSpec, needs_both: b
         audio = _audio(record, root)
         if not input_spec.sees:
             yield from (Clip.of(block, None) for block in audio)
-        elif record.video is None and record.start is None and record.end is None and record.pictures(root) == path:
+        elif _is_whole_file(record, root):
             yield from _whole_video(path, map(torch.from_numpy, audio), input_spec.hears, needs_both)
         else:
             yield _stretch_of_video(record, root, np.concatenate(list(audio)), needs_both or not input_spec.hears)
     except (BadAudio, OSError) as error:
-        part = f" ({record.id})" if record.start is not None or record.span else ""
+        part = f" ({record.id})" if record.start is not None or record.span or record.cell else ""
         raise UserError(f"{path}{part}: {error}. Check the file, or leave it out.") from None
 
 
 def _audio(record: Record, root: Path) -> Iterator[np.ndarray]:
     with open_decoder(record.audio(root)) as decoder:
         yield from resampled_blocks(decoder, record.start or 0.0, record.end)
+
+
+def _is_whole_file(record: Record, root: Path) -> bool:
+    """Whether its sound and its pictures are all those of the file at its path."""
+    is_elsewhere = record.video or record.span or record.cell
+    return not is_elsewhere and record.start is None and _reaches_end(record, root)
+
+
+def _reaches_end(record: Record, root: Path) -> bool:
+    """Only the file's header can tell whether a `duration` cuts anything."""
+    if record.end is not None or record.duration is None:
+        return record.end is None
+    with open_decoder(record.audio(root)) as decoder:
+        return decoder.end is None
 
 
 def _whole_video(path: Path, audio: Iterator[torch.Tensor], hears: bool, needs_both: bool) -> Iterator[Clip]:
@@ -58,7 +72,7 @@ def _stretch_of_video(record: Record, root: Path, audio: np.ndarray, needs_video
     if not (needs_video or record.video or _has_pictures(source)):
         return Clip.of(audio, None)
     with open_pictures(source, start) as pictures:
-        mouths = read_mouths(pictures, start, count_frames(len(audio), VIDEO_RATE), to_end=record.end is None)
+        mouths = read_mouths(pictures, start, count_frames(len(audio), VIDEO_RATE), to_end=_reaches_end(record, root))
     return Clip.of(audio, mouths)
 
 
