@@ -6,6 +6,7 @@ import unicodedata
 import numpy as np
 import pytest
 from corpus_helpers import A, B, write_audio, write_files
+from inference_helpers import save_recognizer
 from praatio import textgrid
 from support import TINY_RECIPE, hubert, refusal, tone_audio
 
@@ -81,12 +82,30 @@ def test_grids_of_one_name_go_to_their_own_speakers(tmp_path):
     assert heard(followed, f"{zoe}/take1.flac") == [(0, 120, "SIL"), *HEARD[-2:]]
 
 
+def test_sweep_and_abx_find_the_tier_in_speakers_folders(tmp_path):
+    phones = [(0.2 * place, 0.2 * place + 0.2, "ABC"[place % 3]) for place in range(9)]
+    for speaker in ("ann", "bob"):
+        audio = tone_audio(np.arange(95) // 10 % 3, np.random.default_rng(ord(speaker[0])))
+        write_audio(tmp_path / f"audio/{speaker}/take1.wav", audio)
+        write_grid(tmp_path / f"grids/{speaker}/take1.TextGrid", {"Laute": phones})
+    model, corpus = save_recognizer(tmp_path / "model.ckpt"), prepare(tmp_path / "audio", tmp_path / "c", workers=1)
+    times = ["--phones", tmp_path / "grids", "--json"]
+    for source in (tmp_path / "audio", corpus.location):
+        rows = hubert("sweep", model, source, *times, "--phone-tier=Laute", "--clusters=4").json
+        assert rows[0]["scored_seconds"] == pytest.approx(3.8)
+        (row,) = hubert("abx", "mfcc", source, *times, "--phone-tier=Laute", "--context=any").json
+        assert row["items"] == 18
+    assert "--phone-tier" in refusal("abx", "mfcc", source, *times)
+    assert "none are given" in refusal("sweep", model, source, "--phone-tier=Laute")
+
+
 def test_a_run_and_its_report_keep_the_tier(tmp_path):
     rng = np.random.default_rng(0)
     for name in "train/x", "valid/u":
         write_audio(tmp_path / f"{name}.wav", tone_audio(rng.integers(4, size=40).repeat(5), rng))
     write_grid(tmp_path / "grids/u.TextGrid", {"Laute": PHONES})
     recipe = TINY_RECIPE | {"trainer": {"max_steps": 1}, "rounds": {"round1": TINY_RECIPE["rounds"]["round1"]}}
+    recipe["scored"] = {"final": {"features": "round1", "layer": "best", "clusters": 4}}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     run = ["run", tmp_path / "recipe.yaml", "--train", tmp_path / "train", "--valid", tmp_path / "valid"]
     run += ["--out", tmp_path / "run", "--json"]
@@ -94,3 +113,5 @@ def test_a_run_and_its_report_keep_the_tier(tmp_path):
     rows = hubert(*run, "--phones", tmp_path / "grids", "--phone-tier=Laute").json
     assert rows[0]["scored_share"] > 0.4 and hubert(*run).json == rows
     assert "Plots that need phone times" not in (tmp_path / "run/report.html").read_text()
+    (tmp_path / "run/final/units/layers.json").unlink()  # so the report sweeps for itself
+    assert "not scored" not in hubert("report", tmp_path / "run").err

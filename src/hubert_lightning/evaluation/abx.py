@@ -44,13 +44,14 @@ def abx(
     seed: int = 0,
     device: str = "auto",
     precision: Precision = "fp32",
+    phone_tier: str | None = None,
 ) -> list[dict[str, Any]]:
     """Give each layer's ABX error, in percent, within and across speakers. Chance is 50.
 
     Args:
         model: A checkpoint, a run folder, a Hugging Face name or folder, a codebook, or mfcc, gammatone or hog.
         source: A folder of audio, a manifest or a prepared corpus.
-        phones: A CTM file, a folder of TextGrids, or a ZeroSpeech item file.
+        phones: A CTM file, a folder of TextGrids or .phn files, or a ZeroSpeech item file.
         layer: The layers, counted from 1. By default, all.
         context: `within` compares only phones that have the same two neighbours, and `any` all phones.
         span: What is cut out for each of the phone times: `triphone`, which is the default within contexts, or `phone`.
@@ -60,18 +61,15 @@ def abx(
         seed: Decides the sample.
         device: auto, cpu, cuda or cuda:N.
         precision: `auto` is faster where the device has bf16.
+        phone_tier: The TextGrids' tier of phones, if it is not `phones` or `MAU`.
     """
-    require_seed(seed)
-    if seed and not subsample:
-        raise UserError("With --no-subsample nothing is drawn at random. Leave out --seed.")
+    require_options(Path(phones), phone_tier, context, span, subsample, seed)
     where = one_device(device)
     by_id = {utterance.id: utterance for utterance in Utterances(source, transcripts=False)}
     if is_item_file(Path(phones)):
-        if span:
-            raise UserError(f"The items of {phones} have their own times. Leave out --span.")
         items = _listed_items(Path(phones), by_id)
     else:
-        items = _items_of_phones(Path(phones), source, by_id, span, context)
+        items = _items_of_phones(Path(phones), phone_tier, source, by_id, span, context)
     compared = open_compared(model, layer, standardize, where, precision)
     items = _with_frames(items, compared.input_spec.frame_rate)
 
@@ -96,6 +94,18 @@ def abx(
             percents = [None if rate is None else 100 * rate for rate in layer_rates]
             rows.append({"layer": number, **dict(zip(names, percents, strict=False)), "items": len(items)})
     return rows
+
+
+def require_options(
+    phones: Path, phone_tier: str | None, context: Context, span: Span | None, subsample: bool, seed: int
+) -> None:
+    require_seed(seed)
+    if seed and not subsample:
+        raise UserError("With --no-subsample nothing is drawn at random. Leave out --seed.")
+    if (span or phone_tier) and is_item_file(phones):
+        raise UserError(f"The items of {phones} have their own times. Leave out --span and --phone-tier.")
+    if span == "triphone" and context == "any":
+        raise UserError("Triphones with other neighbours differ in more than one phone. Leave out --span.")
 
 
 def tokens_of(items: list[Item], ids: list[str], rate: int, context: Context) -> Tokens:
@@ -134,11 +144,9 @@ def _listed_items(path: Path, by_id: dict[str, Utterance]) -> list[Item]:
 
 
 def _items_of_phones(
-    path: Path, source: str, by_id: dict[str, Utterance], span: Span | None, context: Context
+    path: Path, tier: str | None, source: str, by_id: dict[str, Utterance], span: Span | None, context: Context
 ) -> list[Item]:
-    if span == "triphone" and context == "any":
-        raise UserError("Triphones with other neighbours differ in more than one phone. Leave out --span.")
-    alignments = alignments_for(path, source)
+    alignments = alignments_for(path, tier, source, by_id)
     speakers = {id_: utterance.speaker for id_, utterance in by_id.items() if id_ in alignments.spans}
     if not speakers:
         raise unmatched_error(next(iter(by_id)), next(iter(alignments.spans)))

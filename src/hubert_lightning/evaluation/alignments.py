@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +55,14 @@ class Alignments:
         endings = ("/".join(parts[depth:]) for depth in range(1, len(parts) - 1))
         return next((by_path[ending] for ending in endings if ending in by_path), None)
 
+    def under(self, ids: Iterable[str]) -> "Alignments":
+        """The same times, also under those of a source's ids that stand for them."""
+        spans = dict(self.spans)
+        for id_ in ids:
+            if name := self.name_of(id_):
+                spans[id_] = self.spans[name]
+        return Alignments(self.phones, spans)
+
     @cached_property
     def _by_path(self) -> tuple[dict[str, str | None], dict[str, str]]:
         """The utterances by each ending of their full paths, with None where several share it, and by their paths."""
@@ -106,6 +114,11 @@ def read_alignments(path: Path, tier: str | None = None) -> Alignments:
         if (rows[:-1, 1] - rows[1:, 0] > 2).any():  # rounding alone gives an overlap of a frame or two
             raise UserError(f"{path} has overlapping phones in {utterance}. The columns of a CTM are: {CTM_COLUMNS}.")
     return alignments
+
+
+def require_phones_for_tier(phones: Path | None, tier: str | None) -> None:
+    if tier and not phones:
+        raise UserError("--phone-tier names a tier of the TextGrids given as --phones, and none are given.")
 
 
 def _read_files(files: dict[str, Path], tier: str | None) -> Iterator[Interval]:

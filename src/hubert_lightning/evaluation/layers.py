@@ -12,6 +12,7 @@ import torch
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import UnitSequence
 from hubert_lightning.errors import UserError, require_seed
+from hubert_lightning.evaluation.alignments import require_phones_for_tier
 from hubert_lightning.evaluation.layer_sample import LayerSample
 from hubert_lightning.evaluation.linear_ctc import MAX_UTTERANCE_SECONDS, LinearProbes, can_align, spoken
 from hubert_lightning.evaluation.quality import alignments_for, count_pairs, coverage, scores, unmatched_error
@@ -46,6 +47,7 @@ def sweep(
     precision: Precision = "auto",
     symbols: Kind | None = None,
     transcripts: bool = True,
+    phone_tier: str | None = None,
 ) -> Rows:
     """Cluster each layer of a model, and mark the one whose units say most about phone times, or else transcripts.
 
@@ -54,7 +56,7 @@ def sweep(
     Args:
         model: A checkpoint, a run folder, or a Hugging Face name or folder.
         corpus: A prepared corpus, a folder of audio or a manifest.
-        phones: A CTM file, or a folder of TextGrids.
+        phones: A CTM file, or a folder of TextGrids or .phn files.
         clusters: The number of units. Default: 100.
         minutes: The audio to sample. Every layer's features for it are held in memory.
         standardize: Give each utterance's features zero mean and unit variance.
@@ -63,24 +65,42 @@ def sweep(
         precision: `auto` is bf16 where the device has instructions for it.
         symbols: What the transcripts are read as: characters, which is the default, or phones with spaces between.
         transcripts: Without them, give the effective rank even of transcribed audio.
+        phone_tier: The TextGrids' tier of phones, if it is not `phones` or `MAU`.
     """
-    require_positive(clusters=clusters, minutes=minutes)
-    require_seed(seed)
-    if phones and (symbols or not transcripts):
-        raise UserError("With --phones no transcript is read. Leave out --symbols and --no-transcripts.")
+    require_options(phones, phone_tier, clusters, minutes, seed, symbols, transcripts)
     job = _Sweep(model, clusters or CLUSTERS, minutes, standardize, seed, one_device(device), precision)
     utterances = list(Utterances(corpus, transcripts=transcripts and not phones))
     transcribed = [utterance for utterance in utterances if utterance.text]
     if phones:
-        rows = job.by_phones(utterances, Path(phones), corpus)
+        rows = job.by_phones(utterances, Path(phones), phone_tier, corpus)
     elif transcripts and transcribed:
         rows = job.by_transcripts(transcribed, symbols or "characters", corpus)
-    elif clusters or symbols:
-        raise UserError("With no phone times or transcripts, nothing is clustered. Leave out --clusters and --symbols.")
     else:
+        require_no_clustering(clusters, symbols)
         return job.by_rank(utterances)
     best = best_layer(rows)
     return [row | {"best": row["layer"] == best} for row in rows]
+
+
+def require_options(
+    phones: Path | None,
+    phone_tier: str | None,
+    clusters: int | None,
+    minutes: float,
+    seed: int,
+    symbols: Kind | None,
+    transcripts: bool,
+) -> None:
+    require_positive(clusters=clusters, minutes=minutes)
+    require_seed(seed)
+    if phones and (symbols or not transcripts):
+        raise UserError("With --phones no transcript is read. Leave out --symbols and --no-transcripts.")
+    require_phones_for_tier(phones, phone_tier)
+
+
+def require_no_clustering(clusters: int | None, symbols: Kind | None) -> None:
+    if clusters or symbols:
+        raise UserError("With no phone times or transcripts, nothing is clustered. Leave out --clusters and --symbols.")
 
 
 def best_layer(rows: Rows) -> int:
@@ -99,8 +119,8 @@ class _Sweep:
     device: torch.device
     precision: Precision
 
-    def by_phones(self, utterances: list[Utterance], phones: Path, source: str) -> Rows:
-        alignments = alignments_for(phones, source)
+    def by_phones(self, utterances: list[Utterance], phones: Path, tier: str | None, source: str) -> Rows:
+        alignments = alignments_for(phones, tier, source, (utterance.id for utterance in utterances))
         aligned = [utterance for utterance in utterances if utterance.id in alignments.spans]
         if not aligned:
             raise unmatched_error(utterances[0].id, next(iter(alignments.spans)))

@@ -32,11 +32,10 @@ def has_phones(utterance: str, alignments: Alignments) -> bool:
 
 def follow_pieces(alignments: Alignments, shards: Corpus | LabelSet) -> Alignments:
     """The same times, also under the ids that `shards` has for them, and those of each piece from its own start."""
-    spans, named = dict(alignments.spans), {}
-    for number, entry in enumerate(shards.metadata()):
-        if name := alignments.name_of(entry["id"]):
-            spans[entry["id"]] = alignments.spans[name]
-        elif match := _as_piece(entry["id"], alignments):
+    ids = [entry["id"] for entry in shards.metadata()]
+    spans, named = alignments.under(ids).spans, {}
+    for number, id_ in enumerate(ids):
+        if id_ not in spans and (match := _as_piece(id_, alignments)):
             named[number] = match
     recordings = defaultdict(list)
     for match, length in zip(named.values(), _lengths(shards, np.array(list(named), dtype=int)), strict=True):

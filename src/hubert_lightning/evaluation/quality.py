@@ -76,10 +76,10 @@ def count_pairs(
     return joint
 
 
-def alignments_for(phones: Path, source: str) -> Alignments:
+def alignments_for(phones: Path, tier: str | None, source: str, ids: Iterable[str]) -> Alignments:
     """Phone times under the ids of a source. Only a prepared corpus has cut its recordings into pieces."""
-    alignments = read_alignments(phones)
-    return follow_pieces(alignments, Corpus(source)) if Corpus.exists(source) else alignments
+    alignments = read_alignments(phones, tier)
+    return follow_pieces(alignments, Corpus(source)) if Corpus.exists(source) else alignments.under(ids)
 
 
 def unmatched_error(audio_id: str, aligned_id: str) -> UserError:

@@ -232,7 +232,8 @@ class Plan:
         begun = [each for stage in self.begun if stage.name == f"{name}.cluster" for each in stage.settings["targets"]]
         # Phone times that are given later score the units, and leave the layer as it was chosen.
         if self.phones and not any("transcripts" in each for each in begun):
-            return {"corpus": self.valid.location, "phones": self.phones}, {"phones": self.alignments}
+            arguments = {"corpus": self.valid.location, "phones": self.phones, "phone_tier": self.phone_tier}
+            return arguments, {"phones": self.alignments}
         inputs = (self.valid, *self.train)
         transcribed = next((each for each in inputs if each.has_transcripts and each.utterances > 1), None)
         if transcribed is None:

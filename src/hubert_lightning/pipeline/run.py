@@ -9,6 +9,7 @@ import torch
 
 from hubert_lightning.data.dealing import packs_per_rank
 from hubert_lightning.errors import UserError
+from hubert_lightning.evaluation.alignments import require_phones_for_tier
 from hubert_lightning.pipeline.briefing import Briefing
 from hubert_lightning.pipeline.estimate import estimate
 from hubert_lightning.pipeline.local import local_devices, run_locally
@@ -67,8 +68,7 @@ def run(
         raise UserError(f"{out} holds no run yet, so there is nothing to redo. Leave out --redo.")
     if not phones and before and before.phones:
         phones, phone_tier = Path(before.phones), phone_tier or before.phone_tier
-    if phone_tier and not phones:
-        raise UserError("--phone-tier names a tier of the TextGrids given as --phones, and none are given.")
+    require_phones_for_tier(phones, phone_tier)
     redone = stages_to_redo(before, redo) if before and redo else []
     active = active_jobs(before) if before else {}
     plan = Plan(settings, train, valid, phones, teacher, _begun(before, active, redone), phone_tier)

@@ -59,7 +59,8 @@ def _sweep(run: Run, stage: Stage, validation: Validation) -> Rows:
     if phones_have_gone or not validation.corpus:
         return []
     log.info("Scoring each layer of %s", model.parent.name)
-    rows = layers.sweep(str(model), validation.corpus.location, validation.phones, **options)
+    tier = run.phone_tier if validation.phones else None
+    rows = layers.sweep(str(model), validation.corpus.location, validation.phones, phone_tier=tier, **options)
     write_json(kept, {"settings": settings, "layers": rows})
     return rows
 
