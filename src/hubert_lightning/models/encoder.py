@@ -151,15 +151,19 @@ class Encoder(nn.Module):
         kept = {number: x for number, x in enumerate(outputs, 1) if number in layers}
         return torch.stack([kept[number] for number in layers], 1)
 
+    def all_states(self, pack: Pack) -> tuple[Tensor, list[Tensor]]:
+        """What a head reads, and the first layer's input followed by each layer's output. Each is (frames, width)."""
+        x = self._placed(self.mask(self.project(self.front_end_features(pack)), pack), pack)
+        states = [x, *self._from_placed(x, pack, None)]
+        return self.norm(states[-1]) if self.config.norm_first else states[-1], states
+
     def hidden_states(self, waveforms: Tensor, lengths: Tensor | Sequence[int] | None = None) -> HiddenStates:
         """For use inside another model: gradients flow, and dropout follows `train()` and `eval()`.
 
         `waveforms` is (utterances, samples) at 16 kHz, on any device, and `lengths` counts each one's real samples.
         """
         pack = pack_padded(waveforms.to(self.mask_vector), lengths, self.input_spec)
-        x = self._placed(self.mask(self.project(self.front_end_features(pack)), pack), pack)
-        states = [x, *self._from_placed(x, pack, None)]
-        last = self.norm(states[-1]) if self.config.norm_first else states[-1]
+        last, states = self.all_states(pack)
         last, *states = pad_frames(torch.stack([last, *states]), pack.frames)
         return HiddenStates(last, states, pack.frames.bounds.diff().long())
 

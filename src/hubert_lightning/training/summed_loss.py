@@ -122,13 +122,8 @@ class SummedLossModule(LightningModule):
         totals = self._update.over_ranks(self.trainer.world_size).take()
         # Lightning has averaged the gradient over the update's passes.
         divisor = totals["count"].clamp_min(1) / (self.trainer.accumulate_grad_batches * self.trainer.world_size)
-        gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
-        gradients = [gradient for gradient in gradients if gradient is not None]
-        norm = torch.nn.utils.get_total_norm(gradients) / divisor
-        if limit := self.clip_norm if gradient_clip_val is None else gradient_clip_val:
-            divisor = divisor * (norm / limit).clamp_min(1)
-        skipped = ~(norm.isfinite() & totals["loss"].isfinite())
-        divide_or_skip(optimizer, gradients, divisor, skipped)
+        limit = self.clip_norm if gradient_clip_val is None else gradient_clip_val
+        norm, skipped = self.clip_or_skip(optimizer, totals, divisor, limit)
         self._set_rate(optimizer)
 
         self.skips += skipped
@@ -136,6 +131,17 @@ class SummedLossModule(LightningModule):
         self._applied = Totals()
         self._applied.add(totals | {"gradient_norm": norm, "updates": torch.ones_like(norm)}, unless=skipped)
         self._since_report.add_totals(self._applied)
+
+    def clip_or_skip(self, optimizer: Any, totals: Sums, divisor: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+        """Returns the norm of the gradient over `divisor`, and whether the update is skipped."""
+        gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+        gradients = [gradient for gradient in gradients if gradient is not None]
+        norm = torch.nn.utils.get_total_norm(gradients) / divisor
+        if limit:
+            divisor = divisor * (norm / limit).clamp_min(1)
+        skipped = ~(norm.isfinite() & totals["loss"].isfinite())
+        divide_or_skip(optimizer, gradients, divisor, skipped)
+        return norm, skipped
 
     def optimizer_step(self, *arguments: Any, **options: Any) -> None:
         super().optimizer_step(*arguments, **options)
