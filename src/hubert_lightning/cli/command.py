@@ -21,7 +21,8 @@ from hubert_lightning.settings.classes import Choice, import_named
 from hubert_lightning.settings.reading import build, merged, parse_overrides
 
 HIDDEN = ("part", "overrides")
-UNDOTTED_SETTINGS = ("--size", "--task")  # a recipe's, which are given as its others are
+# A recipe's, which are given as its others are.
+UNDOTTED_SETTINGS = ("--size", "--task", "--score", "--align", "--sweep", "--abx", "--probe")
 
 
 class _Parser(argparse.ArgumentParser):
