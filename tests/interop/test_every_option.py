@@ -11,6 +11,7 @@ import torch
 from corpus_helpers import chirp, write_audio
 from inference_helpers import save_recognizer
 from interop_helpers import LETTERS, fairseq_settings, fairseq_tensors, save_fairseq, torchaudio_model
+from praatio import textgrid
 from sklearn.cluster import KMeans
 from support import TINY_LIPS, hubert, refusal, write_corpus
 from video_helpers import write_numbered
@@ -43,6 +44,7 @@ TAKE_EFFECT = {
     FEATURES: "--out=out/y.npz --layer=2 --precision=bf16 --json",
     EVALUATE: "--phones=fewer.ctm --mapping-share=0.5 --json",
     SWEEP: "--phones=fewer.ctm --clusters=4 --minutes=0.1 --standardize --seed=1 --precision=bf16 --json",
+    **dict.fromkeys((f"{each} --phones=grids" for each in (EVALUATE, SWEEP, ABX)), "--phone-tier=drawn"),
     NGRAM: "--order=2 --unit=characters --json",
     "ngram typed.txt out/lm.arpa": "--fold-case --drop-punctuation",
     PROBED: "--symbols=phones --no-transcripts",
@@ -84,6 +86,17 @@ NAMES = ["transcribe", "units", "features", "evaluate", "sweep", "ngram", "expor
 NAMES += ["abx"]
 
 
+def write_grids(folder, tiers):
+    """From each tier's CTM, for the first utterance."""
+    grid = textgrid.Textgrid()
+    for name, ctm in tiers.items():
+        rows = [line.split() for line in ctm.splitlines() if line.startswith("u0 ")]
+        entries = [(frame / 50, (frame + 1) / 50, row[-1]) for frame, row in enumerate(rows)]
+        grid.addTier(textgrid.IntervalTier(name, entries))
+    folder.mkdir()
+    grid.save(str(folder / "u0.TextGrid"), "long_textgrid", includeBlankSpaces=True)
+
+
 @pytest.fixture(scope="module")
 def folder(tones, tmp_path_factory):
     folder = tmp_path_factory.mktemp("options")
@@ -101,6 +114,7 @@ def folder(tones, tmp_path_factory):
         texts["mixed.ctm"] = "".join(f"{line[:-2]}{phone}\n" for line, phone in zip(lines, drawn, strict=True))
         for name, text in (texts | {"letters": "\n".join(LETTERS), "reversed": "\n".join(LETTERS[::-1])}).items():
             (folder / name).write_text(text)
+        write_grids(folder / "grids", {"phones": texts["phones.ctm"], "drawn": texts["mixed.ctm"]})
         (folder / "typed.txt").write_text("A, b.")
         save_recognizer("model.ckpt")
         save_recognizer("lips.ckpt", TINY_LIPS)

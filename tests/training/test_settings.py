@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from probe_helpers import write_speech
 from support import TINY, TINY_LIPS, fit_arguments, hubert, refusal, tone_audio, weights, write_corpus, write_labels
 
 from hubert_lightning.errors import UserError
@@ -80,6 +81,7 @@ OTHER_VALUES = {
     "ramp": "linear",
     "final_decay": 0.6,
     "codebook_decay": 0.1,
+    "learning_rates": [0.1],
 }
 
 
@@ -93,6 +95,8 @@ def starts(tones, talking, tmp_path_factory):
     labels = write_labels(
         folder / "labels", seen.location, [np.arange(n) % 4 for n in count_frames(seen.num_samples)], 4
     )
+    voices = prepare(write_speech(folder, "voices", 2, seed=0), folder / "voices", workers=1)
+    masks = {"warp_frames": 2, "time_masks": 1, "time_mask_frames": 4, "channel_masks": 1, "channel_mask_width": 4}
     noisy = {name: {"probability": 0.9} for name in ("noise", "overlap")}
     packs = {"batch_seconds": 4, "pack_seconds": 2}
     units = packs | {"crop_seconds": 1.6, "min_seconds": 0, "mask_span": 2}
@@ -120,6 +124,16 @@ def starts(tones, talking, tmp_path_factory):
             "model": {"encoder": {"width": 4, "bottleneck": 2, "layers": 1}},
             "trainer": {"max_steps": 6},
             "data": {"train": spoken, "valid": spoken, "pool_seconds": 2, "epoch_steps": 1} | packs,
+        },
+        "ctc-probe": {
+            "task": "ctc-probe",
+            "model": {"encoder": TINY, "learning_rates": [0.01], "lstm_layers": 1, "lstm_width": 2, "augment": masks},
+            "data": {"train": spoken} | packs,
+        },
+        "speaker-probe": {
+            "task": "speaker-probe",
+            "model": {"encoder": TINY, "learning_rates": [0.01]},
+            "data": {"train": voices.location, "crop_seconds": 0.4} | packs,
         },
         "sounds": spoken,
     }
@@ -153,7 +167,7 @@ def outcome(settings, folder, *flags):
     return zlib.crc32(json.dumps(rows).encode() + b"".join(each.numpy().tobytes() for each in tensors))
 
 
-@pytest.mark.parametrize("start", ["pretrain", "lips", "online", "ctc", "autoencoder"])
+@pytest.mark.parametrize("start", ["pretrain", "lips", "online", "ctc", "autoencoder", "ctc-probe", "speaker-probe"])
 def test_every_setting_changes_the_result_or_is_refused_by_name(starts, tmp_path, start):
     trainer = {"max_steps": 4, "precision": "32-true", "log_every_n_steps": 2, "wandb": {"mode": "disabled"}}
     settings = merged({"trainer": trainer}, starts[start])
@@ -171,6 +185,9 @@ def test_every_setting_changes_the_result_or_is_refused_by_name(starts, tmp_path
         passed_over += [
             name for name in names if name.startswith(("data.", "model.encoder.")) and "layer_drop" not in name
         ]
+    if start.endswith("probe"):  # the two share all but the crop
+        own = "model." if start == "ctc-probe" else "data.crop_seconds"
+        passed_over += ["model.encoder", *(name for name in names if not name.startswith(own))]
     before, idle, refused = outcome(settings, tmp_path / "before"), [], []
     assert isinstance(before, int), before
     for name, value in names.items():
