@@ -27,6 +27,9 @@ ALWAYS_SCORED_SECONDS = 60
 class TranscriptData(PackedData):
     """Whole utterances with their transcripts, spelled in the model's symbols."""
 
+    lacking = "have no transcript"
+    """What is said of the utterances for which `text_of` gives nothing."""
+
     def __init__(
         self,
         symbols: Kind = "characters",
@@ -74,9 +77,13 @@ class TranscriptData(PackedData):
                 )
         self._vocabulary = stored
 
+    def text_of(self, entry: dict[str, Any]) -> str | None:
+        """What is to be written for an utterance, given its metadata."""
+        return entry.get("text")
+
     def trainable(self, corpus: Corpus) -> np.ndarray:
         lengths = count_frames(corpus.num_samples, self.input_spec.frame_rate)
-        faults = [self._fault(entry.get("text"), n) for entry, n in zip(corpus.metadata(), lengths, strict=True)]
+        faults = [self._fault(self.text_of(entry), n) for entry, n in zip(corpus.metadata(), lengths, strict=True)]
         for fault in sorted(set(faults) - {""}):
             ids = [entry["id"] for entry, found in zip(corpus.metadata(), faults, strict=True) if found == fault]
             shown = ", ".join(ids if len(ids) <= IDS_SHOWN else [*ids[:IDS_SHOWN], "..."])
@@ -100,7 +107,7 @@ class TranscriptData(PackedData):
         clips, metadata = self.clips(self.corpora[split][corpus], numbers)
         probability, rate = self.mask_probability if split == "train" else 0, self.input_spec.frame_rate
         masks = [span_mask(count_frames(len(each.audio), rate), probability, self.mask_span, rng) for each in clips]
-        texts = [self.vocabulary.conform(each["text"]) if "text" in each else None for each in metadata]
+        texts = [None if text is None else self.vocabulary.conform(text) for text in map(self.text_of, metadata)]
         spellings = [self.vocabulary.encode(text or "") for text in texts]
         clips = self.augment(clips, split, corpus, numbers, rng)
         seed = int(rng.integers(1 << 62))
@@ -131,7 +138,7 @@ class TranscriptData(PackedData):
 
     def _texts(self, split: str) -> Iterator[str]:
         for corpus in self.corpora[split]:
-            yield from (entry["text"] for entry in corpus.metadata() if "text" in entry)
+            yield from (text for text in map(self.text_of, corpus.metadata()) if text is not None)
 
     def _hidden_channels(self, utterances: int, seed: int) -> np.ndarray | None:
         if self.channel_masks is None:
@@ -150,7 +157,7 @@ class TranscriptData(PackedData):
     def _fault(self, text: str | None, frames: int) -> str:
         symbols = spell(normalise(text or "", self.fold_case, self.drop_punctuation), self.symbols)
         if not symbols:
-            return "have no transcript"
+            return self.lacking
         if frames_needed(symbols) > frames:
             return "have too few frames for their transcripts"
         return "are longer than data.pack_seconds" if frames > self.pack_frames else ""

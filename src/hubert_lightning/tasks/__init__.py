@@ -5,5 +5,7 @@ TASKS = {
     "online": "hubert_lightning.tasks.online_clustering.OnlineClustering",
     "ctc": "hubert_lightning.tasks.recognition.Recognition",
     "autoencoder": "hubert_lightning.tasks.autoencoding.Autoencoding",
+    "ctc-probe": "hubert_lightning.tasks.ctc_probe.CtcProbe",
+    "speaker-probe": "hubert_lightning.tasks.speaker_probe.SpeakerProbe",
 }
 DEFAULT_TASK = "pretrain"
