@@ -24,6 +24,7 @@ COMMANDS = {
     "sweep": ("evaluation.layers:sweep", 2, "Score every layer of a model, and choose the best to cluster."),
     "abx": ("evaluation.abx:abx", 2, "Give the ABX error of a model's layers or a codebook's units."),
     "finetune": ("pipeline.run:finetune", 1, "Fine-tune a model for recognition."),
+    "probe": ("pipeline.run:probe", 1, "Train SUPERB's probes on a frozen model."),
     "transcribe": ("inference.transcribe:transcribe", 2, "Turn speech into text."),
     "score": ("evaluation.score:score", 2, "Give a recogniser's error rates, with intervals."),
     "align": ("inference.align:align", 3, "Find the times of a transcript's words and symbols."),

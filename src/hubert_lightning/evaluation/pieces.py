@@ -10,6 +10,7 @@ import numpy as np
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.corpus.piece_ids import PIECE_ID, STRETCH_ID
+from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.alignments import MAX_OVERRUN_SECONDS, Alignments, overrun_error
 from hubert_lightning.frames import SAMPLE_RATE, SHORT_RATE
 
@@ -28,6 +29,14 @@ class Piece(NamedTuple):
 def has_phones(utterance: str, alignments: Alignments) -> bool:
     """Whether there are times for an utterance, or for the recording that it was cut from."""
     return alignments.name_of(utterance) is not None or _as_piece(utterance, alignments) is not None
+
+
+def require_phones(ids: set[str], alignments: Alignments, phones: object, audio: str) -> None:
+    if not any(has_phones(id_, alignments) for id_ in ids):
+        raise UserError(
+            f"{phones} has no phone times for {audio}: its ids are like {min(alignments.spans)}, "
+            f"and the audio's like {min(ids)}."
+        )
 
 
 def follow_pieces(alignments: Alignments, shards: Corpus | LabelSet) -> Alignments:

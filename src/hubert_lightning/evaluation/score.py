@@ -22,6 +22,8 @@ from hubert_lightning.models.orthography import is_unspaced
 
 log = logging.getLogger(__name__)
 
+SEARCH_OPTIONS = ("lm", "tune", "lm_weights", "word_scores", "lexicon", "beam", "lm_weight", "word_score")
+
 
 def score(
     model: str,
@@ -70,10 +72,8 @@ def score(
         precision: `auto` is bf16 where the device has instructions for it.
     """
     options: dict[str, Any] = {"lexicon": lexicon, "beam": beam, "lm_weight": lm_weight, "word_score": word_score}
-    require_search_options(lm, **options, tune=tune)
-    grid = _to_try("--lm-weight", lm_weight, lm_weights, tune), _to_try("--word-score", word_score, word_scores, tune)
-    if tune and lm_weight is not None and word_score is not None:
-        raise UserError("With both --lm-weight and --word-score given, --tune has nothing to choose. Leave one out.")
+    require_options(lm, tune, lm_weights, word_scores, **options)
+    grid = (lm_weights if lm_weight is None else [lm_weight]), (word_scores if word_score is None else [word_score])
     if errors:
         if Path(errors).suffix.lower() != errors_file.SUFFIX:
             raise UserError(f"--errors writes JSON Lines. Name it {Path(errors).with_suffix(errors_file.SUFFIX)}.")
@@ -155,14 +155,24 @@ class _System:
         return [(utterance, " ".join(word.text for word in words)) for utterance, words in heard]
 
 
-def _to_try(option: str, fixed: float | None, values: list[float] | None, tune: str | None) -> list[float] | None:
+def require_options(
+    lm: Path | None, tune: str | None, lm_weights: list[float] | None, word_scores: list[float] | None, **search: Any
+) -> None:
+    """Of those named in SEARCH_OPTIONS."""
+    require_search_options(lm, **search, tune=tune)
+    _require_values("--lm-weight", search["lm_weight"], lm_weights, tune)
+    _require_values("--word-score", search["word_score"], word_scores, tune)
+    if tune and search["lm_weight"] is not None and search["word_score"] is not None:
+        raise UserError("With both --lm-weight and --word-score given, --tune has nothing to choose. Leave one out.")
+
+
+def _require_values(option: str, fixed: float | None, values: list[float] | None, tune: str | None) -> None:
     if values and not tune:
         raise UserError(f"Only tuning uses {option}s. Give --tune too, or one value as {option}.")
     if values and fixed is not None:
         raise UserError(f"Give either {option} or {option}s.")
     if not all(map(math.isfinite, values or ())):
         raise UserError(f"{option}s has an infinite value. Give numbers.")
-    return values if fixed is None else [fixed]
 
 
 def _warn_of_overlap(utterances: Utterances, development: Utterances) -> None:

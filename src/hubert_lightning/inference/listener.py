@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from hubert_lightning.inference.options import one_device, require_positive
 from hubert_lightning.inference.utterances import Utterance, Utterances
 from hubert_lightning.interop.loading import load_recognizer
 from hubert_lightning.kernels.precision import Precision, autocast, for_inference
-from hubert_lightning.models.config import Streams
+from hubert_lightning.models.config import EncoderConfig, Streams
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.vocabulary import Word
 from hubert_lightning.models.windows import map_windows
@@ -33,11 +34,8 @@ class Listener:
         self._device, self._precision, self._batch_seconds = one_device(device), precision, batch_seconds
         self._recognizer = load_recognizer(model).to(self._device)
         encoder = self._recognizer.encoder
-        encoder = encoder.with_settings(streams=encoder.config.narrowed_to(streams))
+        encoder = encoder.with_settings(streams=require_streams(model, encoder.config, streams).streams)
         self._needs_both = streams == "both"
-        if self._needs_both and not (encoder.input_spec.hears and encoder.input_spec.sees):
-            only = "audio" if encoder.input_spec.hears else "lips"
-            raise UserError(f"{model} takes only {only}. Leave out --streams both.")
         self._recognizer.encoder = for_inference(encoder, self._device, precision)
         self.vocabulary, self.rate = self._recognizer.vocabulary, encoder.config.input_spec.frame_rate
 
@@ -73,6 +71,15 @@ class Listener:
                 yield result
 
         return utterances.named(results(), title)
+
+
+def require_streams(model: str, config: EncoderConfig, streams: Streams | None) -> EncoderConfig:
+    """The model's shape when it is given those streams, if it can use them."""
+    config = replace(config, streams=config.narrowed_to(streams))
+    if streams == "both" and not (config.input_spec.hears and config.input_spec.sees):
+        only = "audio" if config.input_spec.hears else "lips"
+        raise UserError(f"{model} takes only {only}. Leave out --streams both.")
+    return config
 
 
 def _to_end_of_utterance(window: tuple[Tensor, bool], following: Windows) -> Windows:

@@ -12,17 +12,20 @@ from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.pipeline.inputs import Input
 from hubert_lightning.pipeline.plan import Plan
+from hubert_lightning.pipeline.probes import require_phones_not_words
 from hubert_lightning.runs.stages import Stage
 from hubert_lightning.runs.usage import (
     CRAMPED,
     HELD_OUT,
     LONG,
     SHORT,
+    UNKNOWN_WORD,
     UNTRANSCRIBED,
     Lengths,
     Usage,
     duration,
     leak_caution,
+    trained_on_caution,
 )
 
 PAPER_PASSES, TOO_MANY_PASSES = 500, 2000  # base makes 527 over LibriSpeech in its two rounds
@@ -43,6 +46,10 @@ class Briefing:
     def require_enough(self) -> None:
         """Of the stages that have not begun."""
         for usage in (usage for usage in self.usages if usage.stage.name not in self._begun):
+            if usage.stage.facts.get("probe") == "phones" and not usage.stage.settings["data"].get("lexicon"):
+                train, valid = self.plan.training[usage.stage.name]
+                for each in (*train, valid):
+                    require_phones_not_words(self._measure(each), each.name)
             shares = usage.shares
             files, hours = sum(shares.values(), np.zeros(2)).tolist()
             if max(files, hours) > 0.5 or usage.has_empty_corpus:
@@ -58,6 +65,7 @@ class Briefing:
     @property
     def cautions(self) -> list[str]:
         leaks = [leak_caution(usage.stage) for usage in self.usages if usage.stage.facts["leaks"]]
+        leaks += [trained_on_caution(stage) for stage in self.plan.stages if stage.facts.get("trained_on")]
         rounds = [usage for usage in self.usages if usage.stage.trains_a_round]
         if (passes := sum(usage.passes for usage in rounds)) <= TOO_MANY_PASSES:
             return leaks
@@ -105,8 +113,9 @@ class Briefing:
         scope = f"rounds.{name}." if any_round_has_begun else ""
         return {
             SHORT: f"To train on them, add --{scope}data.min_seconds={math.floor(usage.shortest * 10) / 10:g}",
-            LONG: f"List shorter segments in a manifest, or add {_longer_packs(usage.stage, usage.longest)}",
-            UNTRANSCRIBED: "Fine-tune on a manifest of the transcribed files alone, with segments of under 600 s",
+            LONG: f"List shorter segments in a manifest, or add {self._longer_packs(usage.stage, usage.longest)}",
+            UNTRANSCRIBED: "Train on a manifest of the transcribed files alone, with segments of under 600 s",
+            UNKNOWN_WORD: "Give a lexicon that has the transcripts' words",
             CRAMPED: "Check that the transcripts belong to the audio",
             HELD_OUT: "Validate on a smaller part of the audio",
         }[reason]
@@ -117,15 +126,14 @@ class Briefing:
         if len(valid.seconds) and not valid.is_estimate and not any(valid.texts()):
             raise UserError(
                 "The validation recordings are over 600 s, so they are cut and their transcripts are not used. "
-                "To score fine-tuning, list their segments in a manifest."
+                f"To score {stage.part}, list their segments in a manifest."
             )
         if longest > max(stage.settings["data"]["pack_seconds"], ALWAYS_SCORED_SECONDS):
             raise UserError(
-                f"The validation audio has an utterance of {longest:.0f} s, and fine-tuning scores each one whole. "
-                f"List shorter segments in a manifest, or add {_longer_packs(stage, longest)}."
+                f"The validation audio has an utterance of {longest:.0f} s, and {stage.part} scores each one whole. "
+                f"List shorter segments in a manifest, or add {self._longer_packs(stage, longest)}."
             )
 
-
-def _longer_packs(stage: Stage, seconds: float) -> str:
-    pack = math.ceil(seconds)
-    return f"--finetune.data.pack_seconds={pack} --finetune.data.batch_seconds={pack * stage.packs_per_update}"
+    def _longer_packs(self, stage: Stage, seconds: float) -> str:
+        pack, place = math.ceil(seconds), self.plan.trainings[stage.name].place
+        return f"--{place}.data.pack_seconds={pack} --{place}.data.batch_seconds={pack * stage.packs_per_update}"

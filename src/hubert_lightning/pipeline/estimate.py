@@ -15,6 +15,7 @@ from hubert_lightning.models.pack import Pack
 from hubert_lightning.pipeline.plan import Plan
 from hubert_lightning.tasks import DEFAULT_TASK
 from hubert_lightning.tasks.base import find_task
+from hubert_lightning.tasks.probing import Probing
 from hubert_lightning.training.checkpoints import CheckpointConfig
 
 FLAC_BYTES_PER_SECOND = 19_000
@@ -47,9 +48,16 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
             network = Autoencoder(config) if isinstance(config, AutoencoderConfig) else Encoder(config)
         parameters = sum(parameter.numel() for parameter in network.parameters())
         saving = CheckpointConfig(**fit["trainer"].get("checkpoints", {}))
-        disk += parameters * (12 * (saving.keep + 1 + steps // saving.milestone_steps) + 4 + 4)
+        saved = saving.keep + 1 + steps // saving.milestone_steps
         disk += label_bytes * len(fit["data"].get("valid_labels", []))
         typical = _typical_flops(network, data, find_task(stage.task or DEFAULT_TASK).sees_masked_frames)
+        task = plan.trainings[stage.name].task
+        if isinstance(task, Probing):  # its encoder goes only forward, and has no optimiser state
+            disk += (4 * parameters + 16 * len(task.rates) * task.shape.weights(config.width)) * (saved + 1)
+            frames = TYPICAL_SECONDS * config.input_spec.frame_rate
+            typical = typical / 3 + len(task.rates) * frames * task.shape.training_flops(config.width)
+        else:
+            disk += parameters * (12 * saved + 4 + 4)
         flops = typical / TYPICAL_SECONDS * data["batch_seconds"] * steps
         gpu_hours[stage.name] = max(flops / (sustained_tflops * 1e12), steps * SHORTEST_UPDATE_SECONDS) / 3600
     seconds = {each.location: each.seconds for each in inputs}
@@ -66,6 +74,7 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
             f"at {sustained_tflops:g} TFLOP/s per GPU, and labelling at {LABELLING_RATE:,} times real time. "
             "The defaults were measured on one H100, and are assumed of your GPUs unless the site's "
             "sustained_tflops has what `hubert doctor` measures. Clustering, validation and any teacher are left out."
+            + (" So are score, align, sweep and abx." if plan.recipe.measures else "")
             + (
                 " The autoencoder is counted up to trainer.max_steps, and should end sooner."
                 if plan.recipe.autoencoder

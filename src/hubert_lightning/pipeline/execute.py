@@ -108,6 +108,10 @@ def _call(
             from hubert_lightning.pipeline.unit_stages import evaluate_stage
 
             return evaluate_stage(**arguments)
+        case "measure":
+            from hubert_lightning.pipeline.measure_stage import measure
+
+            return measure(arguments["command"], arguments["folder"], arguments["subject"], arguments["arguments"])
         case "train":
             from hubert_lightning.fit.lightning_cli import fit
 

@@ -1,7 +1,8 @@
 """The corpora of a run: prepared already, or to be prepared from a source."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,21 @@ class Input:
     @property
     def languages(self) -> list[str]:
         return self.audio.header["languages"] if isinstance(self.audio, Corpus) else self.audio.languages
+
+    @property
+    def has_video(self) -> bool:
+        return self.audio.has_video if isinstance(self.audio, Corpus) else bool((self.preparation or {}).get("video"))
+
+    def speakers(self) -> Iterator[str | None]:
+        """Of each utterance that is not left out."""
+        if isinstance(self.audio, Corpus):
+            return (entry.get("speaker") for entry in self.audio.metadata())
+        return (self.catalog[number].speaker for number in range(len(self.audio)) if number not in self.left_out)
+
+    @cached_property
+    def left_out(self) -> set[int]:
+        """The numbers of the source's records that are validation audio."""
+        return set((self.preparation or {}).get("leave_out", ()))
 
     def is_same(self, other: "Input") -> bool:
         first, second = self.audio, other.audio

@@ -9,7 +9,7 @@ from hubert_lightning.interop.loading import load_network, open_model
 from hubert_lightning.models.autoencoder import AutoencoderConfig
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.pipeline.recipe import TEACHER, Recipe
-from hubert_lightning.runs.stages import AUTOENCODER
+from hubert_lightning.runs.stages import AUTOENCODER, FINETUNE
 from hubert_lightning.units.features.of_model import weights_fingerprint
 
 Shape = EncoderConfig | AutoencoderConfig
@@ -19,14 +19,19 @@ class NamedModels:
     def __init__(self, recipe: Recipe, teacher: str | None) -> None:
         self.teacher, self.uses_teacher = teacher, False
         self.own = [AUTOENCODER, *recipe.rounds] if recipe.autoencoder else list(recipe.rounds)
+        if recipe.finetune:
+            self.own.append(FINETUNE)
+        self.last = [TEACHER, *recipe.rounds][-1]
+        """The model that fine-tuning and probes start from, unless they name another."""
         self.planned: dict[str, Shape] = {}  # by training stage, for later stages and for estimates
         self.planned_codebooks: dict[str, list[int]] = {}  # likewise, the layers for which its task learns one
         self._inspect = cache(_inspect)
 
     def find(self, name: str) -> tuple[str, Shape, str]:
         """Where a model will be, its shape, and what identifies it."""
-        if f"{name}.train" in self.planned:
-            return f"{name}/{MODEL_FILE}", self.planned[f"{name}.train"], name
+        stage = name if name == FINETUNE else f"{name}.train"
+        if stage in self.planned:
+            return f"{name}/{MODEL_FILE}", self.planned[stage], name
         if name in self.own:
             raise UserError(f"The model of {name} is needed before that round has been trained. Reorder the rounds.")
         if name == AUTOENCODER and not Path(name).exists():

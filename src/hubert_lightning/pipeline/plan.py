@@ -10,20 +10,23 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.corpus.writer import RECEIPTS_FOLDER, SETTINGS_FILE
+from hubert_lightning.data.lexicon import Lexicon
 from hubert_lightning.data.noise import Noise
 from hubert_lightning.data.packed import listed, packs_per_update
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.evaluation.alignments import read_alignments
-from hubert_lightning.evaluation.pieces import has_phones
+from hubert_lightning.evaluation.pieces import require_phones
 from hubert_lightning.fit.parsing import parse_fit_settings, task_of
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.pipeline import probes
+from hubert_lightning.pipeline.evaluations import Probe
 from hubert_lightning.pipeline.idle_settings import require_effect
 from hubert_lightning.pipeline.idle_training import Training, require_training_effect
 from hubert_lightning.pipeline.inputs import Input, apart_from, open_input, open_inputs, renamed
+from hubert_lightning.pipeline.measures import measure_stage
 from hubert_lightning.pipeline.named_models import NamedModels, Shape
 from hubert_lightning.pipeline.recipe import (
     FIT_SECTIONS,
-    TEACHER,
     AutoencoderTraining,
     Finetuning,
     Preparation,
@@ -63,8 +66,8 @@ class Plan:
         self.stages: list[Stage] = []
         self.inputs: list[Input] = []
         self.training: dict[str, tuple[list[Input], Input]] = {}  # each training stage's own, and its validation's
-        self._trainings: list[Training] = []
-        self._unit_folders: dict[str, list[str]] = {}  # by round
+        self.trainings: dict[str, Training] = {}  # by stage
+        self.unit_folders: dict[str, list[str]] = {}  # by round, or by the name of scored units
         reads_video = self._reads_video()
         if reads_video and recipe.prepare.video is False:
             raise UserError("prepare.video is false, and this recipe reads lips. Leave that setting out.")
@@ -72,11 +75,8 @@ class Plan:
         self._whole_train = open_inputs("train", train, self.preparation, recipe.sampling)
         self.valid = open_input("valid", valid, self.preparation)
         alignments = read_alignments(phones, phone_tier) if phones else None
-        if alignments and not any(has_phones(id_, alignments) for id_ in self.valid.ids):
-            raise UserError(
-                f"{phones} has no phone times for the validation audio: its ids are like {min(alignments.spans)}, "
-                f"and the audio's like {min(self.valid.ids)}."
-            )
+        if alignments:
+            require_phones(self.valid.ids, alignments, phones, "the validation audio")
         self.alignments = alignments.fingerprint if alignments else None
 
         finetune_valid = autoencoder_valid = self.valid
@@ -90,6 +90,7 @@ class Plan:
             held_out.append(autoencoder_valid)
         parts = {AUTOENCODER: recipe.autoencoder, "finetune": recipe.finetune}
         users = {stage.part for stage in begun} - {name for name, part in parts.items() if part and part.train}
+        users -= {name for name, probe in recipe.probes.items() if probe.train}
         self.train = self._apart(self._whole_train, held_out, self.preparation, *users)
 
         self._prepare("prepare", [*self.train, self.valid])
@@ -98,13 +99,17 @@ class Plan:
         for name, each in recipe.rounds.items():
             self._round(name, each.targets, each.fit)
         for name, units in recipe.scored.items():
-            self._units(name, [units], [self.valid])
+            self.unit_folders[name] = self._units(name, [units], [self.valid])
         if recipe.finetune:
             self._finetune(recipe.finetune, finetune_valid)
+        for name, measure in recipe.measures.items():
+            self.stages.append(measure_stage(name, measure, self))
+        for name, probe in recipe.probes.items():
+            self._probe(name, probe, held_out)
         if teacher and not self.models.uses_teacher:
             raise UserError("This recipe does not use --teacher. To start from a model, use the recipe `continue`.")
         self.stages.append(Stage("report", "report", [{"folder": "."}], [REPORT_FILE], {}))
-        require_training_effect(recipe, self._trainings)
+        require_training_effect(recipe, list(self.trainings.values()))
         if not begun:  # a run that took such a setting goes on
             require_effect(recipe, self.inputs, self.train, self.training.get(f"{AUTOENCODER}.train", ([],))[0])
 
@@ -121,6 +126,9 @@ class Plan:
 
     def _reads_video(self) -> bool:
         recipe = self.recipe
+        for probe in (probe for probe in recipe.probes.values() if not (probe.train and probe.valid)):
+            if probe.model.get("init_from", self.models.last) not in self.models.own and self._sees(probe):
+                return True
         units = [*recipe.scored.values()]
         units += [each for own in recipe.rounds.values() if not isinstance(own.targets, str) for each in own.targets]
         models = [parse_fit_settings(each.fit, f"{name}.train").model for name, each in recipe.rounds.items()]
@@ -129,7 +137,7 @@ class Plan:
         if recipe.finetune:
             if not recipe.rounds and recipe.finetune.model.get("streams") == "audio":
                 return False
-            starts.append(recipe.finetune.model.get("init_from", [TEACHER, *recipe.rounds][-1]))
+            starts.append(recipe.finetune.model.get("init_from", self.models.last))
             if not starts[-1]:
                 shapes.append(recipe.finetune.model.get("encoder", {}))
         specs = [EncoderConfig(frontend=shape.get("frontend", "waveform")).input_spec for shape in shapes]
@@ -149,6 +157,18 @@ class Plan:
             traces += [f"{call['corpus']}/{RECEIPTS_FOLDER}/{SETTINGS_FILE}" for call in calls]
             self.stages.append(Stage(name, "prepare", calls, outputs, settings, traces))
 
+    def _prepare_new(self, name: str, inputs: list[Input]) -> list[Input]:
+        """A source is prepared once. Returns the inputs, with an earlier one in place of any that is the same."""
+        new: list[Input] = []
+        chosen = []
+        for each in inputs:
+            same = next((other for other in (*self.inputs, *new) if other is each or other.is_same(each)), None)
+            if same is None:
+                new.append(each)
+            chosen.append(same or each)
+        self._prepare(name, new)
+        return chosen
+
     def _autoencoder(self, own: AutoencoderTraining, valid: Input) -> None:
         preparation = replace(self.preparation, video=False)
         train, sampling = self.train, self.recipe.sampling
@@ -158,12 +178,7 @@ class Plan:
             train = open_inputs("autoencoder-train", listed(own.train), preparation, sampling)
             train = self._apart(train, [valid, self.valid], preparation, AUTOENCODER)
         sampling.require_corpora(len(train))
-        known, chosen = [*self.inputs], []
-        for each in (*train, valid):  # a source is prepared once
-            chosen.append(next((other for other in known if other is each or other.is_same(each)), each))
-            known += [each] * (chosen[-1] not in known)
-        *train, valid = chosen
-        self._prepare("autoencoder.prepare", known[len(self.inputs) :])
+        *train, valid = self._prepare_new("autoencoder.prepare", [*train, valid])
         sections = {section: getattr(own, section) for section in FIT_SECTIONS}
         fit = merged(self._free_settings() | {"model": {}}, sections, {"task": AUTOENCODER})
         self._train(AUTOENCODER, f"{AUTOENCODER}.train", fit, train, valid, {"sampling": asdict(sampling)})
@@ -172,12 +187,12 @@ class Plan:
         data: dict[str, Any] = {}
         if targets:
             labelled = [*self.train, self.valid]
-            folders = self._unit_folders[targets] if isinstance(targets, str) else self._units(name, targets, labelled)
-            self._unit_folders[name] = folders
+            folders = self.unit_folders[targets] if isinstance(targets, str) else self._units(name, targets, labelled)
+            self.unit_folders[name] = folders
             for split, inputs in (("train", self.train), ("valid", [self.valid])):
                 data[f"{split}_labels"] = [f"{folder}/labels/{each.name}" for each in inputs for folder in folders]
         data["sampling"] = asdict(self.recipe.sampling)
-        self._train(name, f"{name}.train", fit, self.train, self.valid, data)
+        self._train(name, f"{name}.train", fit, self.train, self.valid, data, f"rounds.{name}")
 
     def _units(self, name: str, targets: list[Units], labelled: list[Input]) -> list[str]:
         """Cluster, label and score. Returns the folder of each set of units."""
@@ -264,7 +279,7 @@ class Plan:
         for each in (*train, valid):
             if not each.has_transcripts:
                 raise UserError(f"Fine-tuning needs transcripts, and the {each.name} source has none. Add them to it.")
-        start = finetuning.model.get("init_from", [TEACHER, *self.recipe.rounds][-1])
+        start = finetuning.model.get("init_from", self.models.last)
         preset = finetuning.preset
         if preset == "auto":
             hours = sum(each.seconds for each in train) / 3600
@@ -277,6 +292,36 @@ class Plan:
         data = {"sampling": asdict(self.recipe.sampling)} if not finetuning.train else {}
         self._train("finetune", "finetune", fit, train, valid, data)
 
+    def _probe(self, name: str, probe: Probe, held_out: list[Input]) -> None:
+        """Its own validation audio is left out of its training, and not of the rounds', which learn no labels."""
+        preparation = replace(self.preparation, video=self._sees(probe))
+        valid = open_input(f"{name}-valid", probe.valid, preparation) if probe.valid else self.valid
+        if probe.train:
+            train = open_inputs(f"{name}-train", listed(probe.train), preparation, Sampling())
+            train = self._apart(train, [valid], preparation, name)
+        elif probe.valid or any(each.leaks for each in self.train):
+            own_copies = [renamed(each, f"{name}-{each.name}") for each in self._whole_train]
+            train = self._apart(own_copies, [valid, *held_out], self.preparation, name)
+        else:
+            train = self.train
+        *train, valid = self._prepare_new(f"{name}.prepare", [*train, valid])
+        probes.require_labels(probe, train, valid)
+        start = probe.model.get("init_from", self.models.last)
+        fit = probes.fit_settings(probe, self._free_settings() | {"model": {}}, start)
+        data = {} if probe.train else {"sampling": asdict(self.recipe.sampling)}
+        stage = self._train(name, f"{name}.train", fit, train, valid, data, probe.place)
+        stage.settings["valid"] = valid.fingerprint  # it chooses the weights that are kept
+        stage.facts.update(probe=probe.task, probed=start or "untrained")
+        if lexicon := fit["data"].get("lexicon"):
+            stage.settings["data"]["lexicon"] = Lexicon(Path(lexicon)).fingerprint
+
+    def _sees(self, probe: Probe) -> bool:
+        if start := probe.model.get("init_from", self.models.last):
+            shape = self.models.find_encoder(start)[1]
+        else:
+            shape = EncoderConfig(frontend=probe.model.get("encoder", {}).get("frontend", "waveform"))
+        return shape.input_spec.sees and probe.model.get("streams") != "audio"
+
     def _free_settings(self) -> dict[str, Any]:
         """Those of the whole run's settings that cannot change a result. They apply beyond the rounds too."""
         free = {}
@@ -285,8 +330,16 @@ class Plan:
         return free
 
     def _train(
-        self, folder: str, name: str, fit: dict[str, Any], train: list[Input], valid: Input, data: dict[str, Any]
-    ) -> None:
+        self,
+        folder: str,
+        name: str,
+        fit: dict[str, Any],
+        train: list[Input],
+        valid: Input,
+        data: dict[str, Any],
+        place: str | None = None,
+    ) -> Stage:
+        """`place` is that of its settings in the recipe, if it is not the folder's name."""
         for section, keys in MANAGED.items():
             if given := set(keys) & set(fit.get(section, {})):
                 raise UserError(f"A run sets {section}.{given.pop()} itself. See `hubert run --help` for its options.")
@@ -313,7 +366,7 @@ class Plan:
                 raise UserError(f"{name}: {error}") from None
         if is_round and (start or task.overruled(encoder)):  # a size serves many rounds, and this one's shape differs
             fit["model"] = fit["model"] | {"encoder": asdict(encoder)}
-        self._trainings.append(Training(f"rounds.{folder}" if is_round else folder, parsed, task, encoder, has_begun))
+        self.trainings[name] = Training(place or folder, parsed, task, encoder, has_begun)
         for key in ("noise", "overlap"):
             if sounds := Noise(**parsed["data"][key]).corpus:
                 data[key] = {"corpus": sounds if is_url(sounds) else str(Path(sounds).resolve())}
@@ -329,6 +382,7 @@ class Plan:
         self.training[name] = train, valid
         outputs, traces = [f"{folder}/{MODEL_FILE}"], [f"{folder}/checkpoints/*.ckpt"]
         self.stages.append(Stage(name, "train", [fit], outputs, settings, traces, facts))
+        return self.stages[-1]
 
 
 def _require_suitable(units: Units, model: Shape | None) -> None:

@@ -1,4 +1,4 @@
-"""A recipe: any autoencoder, rounds of clustering and training, then the units to score and any fine-tuning."""
+"""A recipe: any autoencoder, rounds of clustering and training, units to score, fine-tuning and evaluations."""
 
 import itertools
 import re
@@ -10,6 +10,15 @@ from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.errors import UserError
 from hubert_lightning.fit.parsing import size_for_task
 from hubert_lightning.kernels.precision import Precision
+from hubert_lightning.pipeline.evaluations import (
+    MEASURES,
+    PROBE,
+    Measure,
+    Probe,
+    asks_for,
+    probe_settings,
+    read_measures,
+)
 from hubert_lightning.prepare.prepare import MAX_REJECT_SHARE, require_options
 from hubert_lightning.runs.stages import AUTOENCODER
 from hubert_lightning.settings.classes import Choice, import_named
@@ -109,7 +118,7 @@ class AutoencoderTraining:
     trainer: dict[str, Any] = field(default_factory=dict)
 
 
-Section = TypeVar("Section", Finetuning, AutoencoderTraining)
+Section = TypeVar("Section", Finetuning, AutoencoderTraining, Probe)
 
 
 @dataclass(frozen=True)
@@ -121,6 +130,9 @@ class Recipe:
     scored: dict[str, Units]
     """Units that are only scored, on the validation corpus."""
     finetune: Finetuning | None
+    measures: dict[str, Measure]
+    """The entries of `score`, `align`, `sweep` and `abx`, by the names of their stages."""
+    probes: dict[str, Probe]
     prepare: Preparation
     sampling: Sampling
     shared: dict[str, Any]
@@ -134,7 +146,8 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     """A round's settings are the size's, then the recipe's, then its own, and then the overrides in the same order."""
     path = find_settings(name, ["recipes"])
     written = read_settings(path)
-    known = ("size", "task", AUTOENCODER, "rounds", "scored", "finetune", "prepare", "sampling", *FIT_SECTIONS)
+    known = ("size", "task", AUTOENCODER, "rounds", "scored", "finetune", *MEASURES, PROBE)
+    known += ("prepare", "sampling", *FIT_SECTIONS)
     _require_known(written, known, path)
     _require_known(overrides, known, "The command line")
     both = merged(written, overrides)
@@ -166,28 +179,28 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
             rounds[key] = Round([], fit)
     _require_removable(written, overrides)
     scored = _scored(_section(both, "scored"), rounds)
-    for key in (*rounds, *scored):
-        if (
-            not re.fullmatch(r"[A-Za-z][\w-]*", str(key), re.ASCII)
-            or key in RESERVED_NAMES
-            or (key in rounds and key in scored)
-        ):
-            raise UserError(f"{key} cannot name a round or scored units. Use a new word of letters, digits, - and _.")
-    # With no round to apply to, the whole run's settings are the autoencoder's, or else fine-tuning's.
+    # With no round to apply to, the whole run's settings are the autoencoder's, or fine-tuning's, or else the probes'.
     parts = {part: _section(both, part) for part in (AUTOENCODER, "finetune") if both.get(part) is not None}
     common = [
         {key: _section(each, key) for key in FIT_SECTIONS} for each in ({} if written_rounds else written, overrides)
     ]
+    probes = {}
+    if asks_for(PROBE, written, overrides):
+        probes = probe_settings(written, overrides, [{}, {}] if rounds or parts else common)
+    measures = read_measures(written, overrides)
+    _require_new_words([*rounds, *scored], [*measures, *probes])
     if parts and not rounds:
         heir = next(iter(parts))
         parts[heir] = merged(common[0], _section(written, heir), common[1], _section(overrides, heir))
-    elif not rounds and (idle := [f"{s}.{key}" for s, own in merged(*common).items() for key in own if key != "wandb"]):
-        raise UserError(f"{idle[0]} has no effect, as this recipe trains nothing. Leave it out.")
+    elif not (rounds or probes):
+        _require_no_training_settings(merged(*common))
     recipe = Recipe(
         autoencoder=_training(AutoencoderTraining, parts[AUTOENCODER], AUTOENCODER) if AUTOENCODER in parts else None,
         rounds=rounds,
         scored=scored,
         finetune=_training(Finetuning, parts["finetune"], "finetune") if "finetune" in parts else None,
+        measures=measures,
+        probes={name: _training(Probe, settings, settings["place"]) for name, settings in probes.items()},
         prepare=build(Preparation, _section(both, "prepare"), "prepare"),
         sampling=build(Sampling, _section(both, "sampling"), "sampling"),
         shared={section: _section(both, section) for section in FIT_SECTIONS},
@@ -196,6 +209,24 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     )
     _require_unused(removed, recipe)
     return recipe
+
+
+def _require_no_training_settings(settings: dict[str, Any]) -> None:
+    if idle := [f"{section}.{key}" for section, own in settings.items() for key in own if key != "wandb"]:
+        raise UserError(f"{idle[0]} has no effect, as this recipe trains nothing. Leave it out.")
+
+
+def _require_new_words(names: list[str], evaluations: list[str]) -> None:
+    """Each is the name of a folder and of stages."""
+    everything = [*names, *evaluations]
+    for name in everything:
+        if (
+            not re.fullmatch(r"[A-Za-z][\w-]*", str(name), re.ASCII)
+            or name in RESERVED_NAMES
+            or everything.count(name) > 1
+        ):
+            what = "a round or scored units" if name in names else "an evaluation"
+            raise UserError(f"{name} cannot name {what}. Use a new word of letters, digits, - and _.")
 
 
 def _read_size(size: Any, beside: Path) -> dict[str, Any]:
@@ -226,11 +257,15 @@ def _require_unused(removed: list[str], recipe: Recipe) -> None:
     for key, own in recipe.rounds.items():
         features = [] if isinstance(own.targets, str) else [each.features for each in own.targets]
         users[f"rounds.{key}"] = [*features, own.fit["model"].get("init_from")]
+    users |= {each.place: [each.model, each.units] for each in recipe.measures.values()}
+    users |= {each.place: [each.model.get("init_from")] for each in recipe.probes.values()}
     for user, names in users.items():
         if gone := [name for name in names if name in removed]:
             raise UserError(f"{user} needs {gone[0]}, which is removed. Add --{user}=null, or give it another model.")
-    if not (recipe.rounds or recipe.scored or recipe.autoencoder or recipe.finetune):
-        raise UserError("This recipe has nothing to do. Give it a round, units to score, or fine-tuning.")
+    if not (
+        recipe.rounds or recipe.scored or recipe.autoencoder or recipe.finetune or recipe.measures or recipe.probes
+    ):
+        raise UserError("This recipe has nothing to do. Give it a round, units to score, fine-tuning or an evaluation.")
 
 
 def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[Units] | str:

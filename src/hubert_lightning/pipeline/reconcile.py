@@ -16,7 +16,7 @@ REDO_FILE = "stages/redo.json"
 def reconcile(before: Run, begun: list[Stage], planned: Run) -> list[str]:
     """Refuse a change to a stage that has begun. Returns the scores that new phone times make stale."""
     wanted, stale = {stage.name: stage for stage in planned.stages}, []
-    for stage in begun:
+    for stage in (stage for stage in begun if stage.kind != "measure"):  # those are made again when anything changes
         place, remedy = f"{stage.name} of {before.folder}", f"add --redo {stage.name} to set it aside"
         if stage.name not in wanted:
             if stage.kind != "prepare":
@@ -38,7 +38,7 @@ def reconcile(before: Run, begun: list[Stage], planned: Run) -> list[str]:
 
 def _beside_settings(stage: Stage) -> dict[str, object]:
     """What decides a result and stands in the stage's call alone. Other stages' settings have the sampling."""
-    if stage.name == FINETUNE:
+    if stage.name == FINETUNE or stage.is_probe:
         return {"task": stage.task, "sampling": stage.calls[0]["data"].get("sampling")}
     return {"task": stage.task}
 

@@ -16,6 +16,8 @@ ASIDE_FOLDER = "set-aside"
 
 def begin(run: Run, stage: Stage) -> None:
     """Call this before a stage runs. What it has made from other inputs is set aside, with all that followed."""
+    if stage.kind == "measure" and not run.has_begun(stage) and (run.folder / stage.name).exists():
+        set_aside(run, [stage])  # an attempt that was cut short has left files, which its command would not overwrite
     present, path = run.present_inputs(stage), run.inputs_file(stage)
     if not present or (path.exists() and read_json(path) == present):
         return
@@ -65,7 +67,7 @@ def set_aside(run: Run, stages: list[Stage], with_notes: bool = False) -> None:
 def _files(run: Run, stage: Stage, with_notes: bool) -> Iterator[Path]:
     for output in stage.outputs:
         path = run.folder / output
-        if stage.kind in ("prepare", "label"):
+        if stage.kind in ("prepare", "label", "measure"):
             yield path.parent
             continue
         if stage.kind == "train":  # a round's folder holds its units too

@@ -1,4 +1,4 @@
-"""`hubert run` and `hubert finetune`."""
+"""`hubert run`, `hubert finetune` and `hubert probe`."""
 
 import logging
 import secrets
@@ -12,16 +12,17 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.alignments import require_phones_for_tier
 from hubert_lightning.pipeline.briefing import Briefing
 from hubert_lightning.pipeline.estimate import estimate
+from hubert_lightning.pipeline.evaluations import PROBE, ProbeTask
 from hubert_lightning.pipeline.local import local_devices, run_locally
 from hubert_lightning.pipeline.plan import Plan
-from hubert_lightning.pipeline.recipe import read_recipe
+from hubert_lightning.pipeline.recipe import FIT_SECTIONS, read_recipe
 from hubert_lightning.pipeline.reconcile import note_redo, reconcile, repeats_redo, require_same_sources
 from hubert_lightning.pipeline.redo import note_inputs, set_aside, stages_to_redo
 from hubert_lightning.pipeline.slurm.jobs import active_jobs, job_names
 from hubert_lightning.pipeline.slurm.site import Resources, Site, read_site, resources_for
 from hubert_lightning.pipeline.slurm.submit import submit, write_scripts
 from hubert_lightning.pipeline.status import status
-from hubert_lightning.runs.scores import results
+from hubert_lightning.runs.scores import probe_rows, results
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.settings.reading import merged
 from hubert_lightning.system.files import RUN_FILE, remove_partials, sole_writer
@@ -89,7 +90,7 @@ def run(
             wandb=settings.shared["trainer"].get("wandb", {}),
             corpora={"train": [each.location for each in plan.train], "valid": [plan.valid.location]},
             phones=plan.phones,
-            model=next((stage.outputs[0] for stage in reversed(plan.stages) if stage.kind == "train"), None),
+            model=_last_model(plan.stages),
             stages=plan.stages,
             phone_tier=phone_tier,
         )
@@ -152,6 +153,53 @@ def finetune(
     if given := {"train", "valid"} & set(overrides["finetune"]):
         raise UserError(f"Give the audio as --{min(given)}, and leave out --finetune.{min(given)}.")
     return run("finetune", train, valid, out, None, model, slurm, dry_run, overrides, redo)
+
+
+def probe(
+    model: str,
+    task: ProbeTask,
+    train: list[str],
+    valid: str,
+    out: Path | None = None,
+    preset: str = "superb",
+    lexicon: Path | None = None,
+    slurm: str | None = None,
+    dry_run: bool = False,
+    overrides: dict[str, Any] | None = None,
+    redo: list[str] | None = None,
+) -> Any:
+    """Train SUPERB's probe on a frozen model, at several rates. Override as in --model.learning_rates=[1e-2,1e-3].
+
+    Args:
+        model: A checkpoint, a run folder, a Hugging Face name or folder, or a fairseq or torchaudio file.
+        task: phones, asr or speaker.
+        train: A folder, a manifest or a prepared corpus, or several, with transcripts or with speakers.
+        valid: The same for validation, which chooses each rate's best weights. Speakers must be those of --train.
+        out: The run's folder. By default runs/probe-TASK-MODEL.
+        preset: superb, quick for a CPU, or a YAML file.
+        lexicon: For phones, a file of words and their phones. Without it, the transcripts must be phones.
+        slurm: A site, as a YAML file or a name.
+        dry_run: Check everything and estimate the cost, but start nothing.
+        overrides: Nested settings.
+        redo: Move these stages, and all that depends on them, to set-aside/ in the run's folder, and make them again.
+    """
+    own = {"task": task, "preset": preset, "lexicon": lexicon and str(lexicon)}
+    if foreign := set((overrides or {}).get(PROBE) or ()) - set(FIT_SECTIONS):
+        raise UserError(f"--probe.{min(foreign)} is for a recipe. See `hubert probe --help`.")
+    out = out or Path("runs", f"probe-{task}-{Path(model).resolve().name}")
+    answer = run(PROBE, train, valid, out, None, model, slurm, dry_run, merged({PROBE: own}, overrides or {}), redo)
+    if slurm or dry_run:
+        return answer
+    finished = Run.open(out)
+    rows = probe_rows(finished, finished.stage(f"{PROBE}.train"))
+    return [{name: value for name, value in row.items() if name != "layer_weights"} for row in rows]
+
+
+def _last_model(stages: list[Stage]) -> str | None:
+    """A probe's checkpoint holds the encoder as it found it, so it stands for the run only if nothing else does."""
+    trained = [stage for stage in stages if stage.kind == "train"]
+    trained = [stage for stage in trained if not stage.is_probe] or trained
+    return trained[-1].outputs[0] if trained else None
 
 
 def _stored(folder: Path) -> Run | None:

@@ -13,6 +13,7 @@ from hubert_lightning.evaluation.quality import count_labels
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.report import page, plots
 from hubert_lightning.report.curves import training_plots
+from hubert_lightning.report.evaluations import measure_sections, probe_section
 from hubert_lightning.report.lattice import lattice_plot
 from hubert_lightning.report.layer_scores import layer_scores
 from hubert_lightning.report.quality import quality_section
@@ -20,7 +21,7 @@ from hubert_lightning.report.spectrogram import SECONDS, Tier, spectrogram
 from hubert_lightning.report.validation import Validation
 from hubert_lightning.runs.scores import results
 from hubert_lightning.runs.stages import AUTOENCODER, REPORT_FILE, Run, Stage
-from hubert_lightning.runs.usage import Lengths, Usage, leak_caution
+from hubert_lightning.runs.usage import Lengths, Usage, leak_caution, trained_on_caution
 from hubert_lightning.system.files import atomic_write, read_json
 from hubert_lightning.units.kohonen import parse_lattice
 
@@ -33,8 +34,19 @@ RESULT_COLUMNS = {  # the main figures first, where a phone shows them
     "scored_share": ("Audio scored", ".0%"),
     "wer": ("WER", ".1%"),
     "cer": ("CER", ".1%"),
+    "per": ("PER", ".1%"),
+    "accuracy": ("Speaker accuracy", ".1%"),
+    "abx_within": ("ABX within", ".2f"),
+    "abx_across": ("ABX across", ".2f"),
+    "abx_any": ("ABX", ".2f"),
+    "layer_pnmi": ("Layer's PNMI", ".3f"),
+    "symbol_nmi": ("Symbol NMI", ".3f"),
+    "effective_rank": ("Effective rank", ".1f"),
+    "aligned": ("Aligned", ",d"),
+    "doubtful": ("Doubtful", ",d"),
     "features": ("Features", ""),
     "layer": ("Layer", "d"),
+    "learning_rate": ("Learning rate", "g"),
     "context": ("Context", "d"),
     "lattice": ("Lattice", ""),
     "used_units": ("In use", "d"),
@@ -65,7 +77,8 @@ def report(folder: Path) -> Path:
     counts = _phone_counts(validation, aligned)
     phones = validation.alignments.phones if validation.alignments else []
     sections = [
-        page.section("Results", _about_results(rows), [page.table(rows, RESULT_COLUMNS)]),
+        page.section("Results", _about_results(run, rows), [page.table(rows, RESULT_COLUMNS)]),
+        *measure_sections(run),
         page.section(
             "Training audio",
             "What each stage trains on. Passes are the audio in all its updates, divided by those hours.",
@@ -104,8 +117,13 @@ def report(folder: Path) -> Path:
     return Path(folder, REPORT_FILE)
 
 
-def _about_results(rows: list[dict[str, Any]]) -> str:
+def _about_results(run: Run, rows: list[dict[str, Any]]) -> str:
     text = "Measured on the validation audio."
+    if any(stage.kind == "measure" or stage.is_probe for stage in run.stages):
+        text = (
+            "Measured on the validation audio, unless a part of the recipe has its own. A sweep and ABX show their "
+            "best layer, and a probe its best learning rate."
+        )
     if len({row["clusters"] for row in rows if "pnmi" in row}) > 1:
         text += " More units score higher for that reason alone, so compare only rows with as many units."
     if baselines := [row["commonest_phone_accuracy"] for row in rows if row.get("frame_accuracy") is not None]:
@@ -124,6 +142,7 @@ def _cautions(run: Run) -> Iterator[str]:
     if outdated := [name for name in run.outdated() if name != "report"]:
         yield f"The results of these stages are not shown, because their inputs have changed: {', '.join(outdated)}."
     yield from (leak_caution(stage) for stage in run.stages if stage.facts.get("leaks"))
+    yield from (trained_on_caution(stage) for stage in run.stages if stage.facts.get("trained_on"))
     if not run.phones and any(run.calls("evaluate")):
         yield "This run has no phone times. To score its units, repeat `hubert run` with --phones."
 
@@ -185,6 +204,8 @@ def _lattices(rows: list[dict[str, Any]], counts: dict[str, np.ndarray], phones:
 
 
 def _training(run: Run, stage: Stage) -> str:
+    if stage.is_probe:
+        return probe_section(run, stage)
     folder = (run.folder / stage.outputs[0]).parent
     targets = [Path(labels).parts[1] for labels in stage.calls[0]["data"].get("valid_labels", [])]
     transcripts = folder / "valid-transcripts.json"

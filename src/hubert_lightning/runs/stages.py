@@ -8,14 +8,16 @@ from typing import Any, Literal, Self
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
 from hubert_lightning.runs.artifacts import fingerprint_of
-from hubert_lightning.system.files import RUN_FILE, read_json, require_format, write_json
+from hubert_lightning.system.files import RUN_FILE, fingerprint, read_json, require_format, write_json
 
 FORMAT_VERSION = 1
 REPORT_FILE, LAYERS_FILE = "report.html", "layers.json"
+RESULT_FILE, ERRORS_FILE = "result.json", "errors.jsonl"  # in the folder of a stage that measures
 AUTOENCODER, FINETUNE = "autoencoder", "finetune"  # the parts of a recipe that train, beside its rounds
 GONE = "gone"  # matches no fingerprint
+OWN_SETTINGS = "set of settings or files"  # an input of a stage that measures, which is made again when they change
 
-Kind = Literal["prepare", "cluster", "label", "evaluate", "train", "report"]
+Kind = Literal["prepare", "cluster", "label", "evaluate", "train", "measure", "report"]
 SHARDED: tuple[Kind, ...] = ("prepare", "label")
 
 
@@ -30,7 +32,7 @@ class Stage:
     outputs: list[str]
     """Each appears whole or not at all, and the stage is done when all exist and its inputs are as they were."""
     settings: dict[str, Any]
-    """What decides the result. It may not change once the stage has begun."""
+    """What decides the result. It may not change once the stage has begun, unless it only scores or measures."""
     traces: list[str] = field(default_factory=list)
     """Patterns for the files that show that it has begun, other than the outputs."""
     facts: dict[str, Any] = field(default_factory=dict)
@@ -52,8 +54,12 @@ class Stage:
         return self.name.partition(".")[0]
 
     @property
+    def is_probe(self) -> bool:
+        return "probe" in self.facts
+
+    @property
     def trains_a_round(self) -> bool:
-        return self.kind == "train" and self.part not in (AUTOENCODER, FINETUNE)
+        return self.kind == "train" and self.part not in (AUTOENCODER, FINETUNE) and not self.is_probe
 
     @property
     def packs_per_update(self) -> int:
@@ -69,6 +75,8 @@ def _inputs(kind: Kind, call: dict[str, Any]) -> list[str]:
             corpora, codebooks = [call["corpus"]], [call["codebook"]]
         case "evaluate":
             labels, codebooks = [f"{call['folder']}/labels/valid"], [f"{call['folder']}/codebook.safetensors"]
+        case "measure":
+            return [OWN_SETTINGS, *call["reads"]]
         case "train":
             data, model = call["data"], call.get("model", {}).get("init_from") or ""
             corpora, labels = (
@@ -91,7 +99,7 @@ class Run:
     corpora: dict[str, list[str]]
     phones: str | None
     model: str | None
-    """The last training stage's."""
+    """The last training stage's, or a probe's if nothing else is trained."""
     stages: list[Stage]
     phone_tier: str | None = None
 
@@ -147,7 +155,13 @@ class Run:
         return found
 
     def present_inputs(self, stage: Stage, remote: bool = True) -> list[str | None]:
-        return [fingerprint_of(self.folder, path) if remote or not is_url(path) else None for path in stage.inputs]
+        present: list[str | None] = []
+        for path in stage.inputs:
+            if path == OWN_SETTINGS:
+                present.append(fingerprint(stage.settings))
+            else:
+                present.append(fingerprint_of(self.folder, path) if remote or not is_url(path) else None)
+        return present
 
     def made_from(self, stage: Stage) -> list[str | None]:
         """The fingerprints that its inputs had when it began or, if they were not noted, that they have now."""

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.data.lexicon import Lexicon
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
 from hubert_lightning.models.orthography import normalise
 from hubert_lightning.models.vocabulary import frames_needed, spell
@@ -16,6 +18,7 @@ from hubert_lightning.runs.stages import AUTOENCODER, Stage
 
 SHORT, LONG = "shorter than data.min_seconds", "longer than data.pack_seconds"
 UNTRANSCRIBED, CRAMPED = "with no transcript", "with too few frames for the transcript"
+UNKNOWN_WORD = "with a word that the lexicon lacks"
 HELD_OUT, REJECTED = "also validation audio", "rejected in preparing"
 
 
@@ -127,6 +130,11 @@ def leak_caution(stage: Stage) -> str:
     )
 
 
+def trained_on_caution(stage: Stage) -> str:
+    files = count_files(stage.facts["trained_on"])
+    return f"Fine-tuning trains on {files} of the audio that {stage.name} scores, so those scores are too good."
+
+
 def count_files(files: float) -> str:
     return "1 file" if round(files) == 1 else f"{files:,.0f} files"
 
@@ -146,12 +154,16 @@ def _faults(stage: Stage, corpus: Lengths) -> dict[str, np.ndarray]:
         return {}
     rate = stage.facts.get("frame_rate", FRAME_RATE)
     frames = count_frames(corpus.num_samples, rate)
-    untranscribed, cramped = np.zeros((2, len(frames)), bool)
+    lexicon = Lexicon(Path(stage.calls[0]["data"]["lexicon"])) if stage.is_probe and data.get("lexicon") else None
+    untranscribed, unknown, cramped = np.zeros((3, len(frames)), bool)
     for number, (text, room) in enumerate(zip(corpus.texts(), frames.tolist(), strict=True)):
+        if text and lexicon and not (text := lexicon.phones_of(text)):
+            unknown[number] = True
+            continue
         text = normalise(text or "", data.get("fold_case", False), data.get("drop_punctuation", False))
         if not text:
             untranscribed[number] = True
         elif 2 * len(text) + 2 > room:  # others fit however they are spelled
             cramped[number] = frames_needed(spell(text, data["symbols"])) > room
-    too_long = (frames > round(data["pack_seconds"] * rate)) & ~untranscribed & ~cramped
-    return {UNTRANSCRIBED: untranscribed, CRAMPED: cramped, LONG: too_long}
+    too_long = (frames > round(data["pack_seconds"] * rate)) & ~(untranscribed | unknown | cramped)
+    return {UNTRANSCRIBED: untranscribed, UNKNOWN_WORD: unknown, CRAMPED: cramped, LONG: too_long}

@@ -22,7 +22,7 @@ class Resources:
     nodes: int = 1
     """Nodes for training."""
     gpus: int = 1
-    """GPUs per node. Clustering and each labelling task take one, and the other stages none."""
+    """GPUs per node. Clustering, measuring and each labelling task take one, and the other stages none."""
     gpu_type: str | None = None
     cpus: int = 8
     """CPUs per task. Training has a task per GPU."""
@@ -83,7 +83,8 @@ def read_site(name: str, overrides: dict[str, Any]) -> Site:
         raise UserError(f"`stages` in {path} takes settings under these names: {', '.join(get_args(Kind))}.")
     gpus = build(Resources, shared, path).gpus
     one_gpu = {"gpus": min(1, gpus), "nodes": 1}
-    usual: dict[str, dict[str, int]] = {"train": {}, "cluster": one_gpu, "label": one_gpu}
+    usual: dict[str, dict[str, Any]] = {"train": {}, "cluster": one_gpu, "label": one_gpu}
+    usual["measure"] = merged(one_gpu, by_kind.get("cluster", {}))  # a site's place for one job with one GPU
     return {
         kind: build(Resources, merged(shared, usual.get(kind, {"gpus": 0, "nodes": 1}), by_kind.get(kind, {})), path)
         for kind in get_args(Kind)

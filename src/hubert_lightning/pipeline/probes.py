@@ -1,0 +1,60 @@
+"""A probe's settings, and what it needs of its audio."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from hubert_lightning.data.speakers import count_strangers, distinct_speakers
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.pipeline.evaluations import Probe
+from hubert_lightning.pipeline.inputs import Input
+from hubert_lightning.pipeline.recipe import FIT_SECTIONS
+from hubert_lightning.runs.usage import Lengths
+from hubert_lightning.settings.classes import import_named
+from hubert_lightning.settings.reading import find_settings, merged, read_settings
+
+# Speech has about 12 phones a second, and each is written with a letter or two.
+FEWEST_PHONES_A_SECOND, MOST_LETTERS_A_PHONE = 5, 2
+
+
+def fit_settings(probe: Probe, whole_run: dict[str, Any], start: str | None) -> dict[str, Any]:
+    """The preset's, then those for the whole run, and then its own."""
+    path = find_settings(probe.preset, ["probes"])
+    preset = read_settings(path).get(probe.task)
+    if not isinstance(preset, dict):
+        raise UserError(f"{path} has no settings under `{probe.task}`. Add them, or choose another preset.")
+    own = {section: getattr(probe, section) for section in FIT_SECTIONS}
+    usual = {"task": "speaker-probe" if probe.task == "speaker" else "ctc-probe", "data": {}}
+    if probe.task == "phones":
+        usual["data"] = {"symbols": "phones"}
+    fit = merged(usual, preset, whole_run, own, {"model": {"init_from": start}})
+    if lexicon := probe.lexicon or fit["data"].get("lexicon"):
+        if probe.task != "phones":
+            raise UserError(f"A lexicon is for the task phones, and {probe.place} is for {probe.task}. Leave it out.")
+        fit["data"]["lexicon"] = str(Path(lexicon).absolute())
+    import_named(fit, path.parent)
+    return fit
+
+
+def require_labels(probe: Probe, train: list[Input], valid: Input) -> None:
+    if probe.task == "speaker":
+        known = distinct_speakers(speaker for each in train for speaker in each.speakers())
+        count_strangers(valid.speakers(), set(known), "the validation audio")
+    elif lacking := [each.name for each in (*train, valid) if not each.has_transcripts]:
+        raise UserError(f"A probe for {probe.task} needs transcripts, and the {lacking[0]} audio has none. Add them.")
+
+
+def require_phones_not_words(corpus: Lengths, name: str) -> None:
+    """Or each word would pass for a phone, and the error rate would mean nothing."""
+    symbols = letters = seconds = 0.0
+    for text, num_samples in zip(corpus.texts(), corpus.num_samples.tolist(), strict=True):
+        if text:
+            symbols += len(text.split())
+            letters += sum(map(str.isalpha, re.sub(r"_[BEIS]\b", "", text)))
+            seconds += num_samples / SAMPLE_RATE
+    if symbols < FEWEST_PHONES_A_SECOND * seconds and letters > MOST_LETTERS_A_PHONE * symbols:
+        raise UserError(
+            f"The transcripts of the {name} audio are words, and this probe learns phones. Give a lexicon, as "
+            "--lexicon or a recipe's `lexicon`, or transcripts of phones with spaces between them."
+        )
