@@ -3,7 +3,8 @@
 python benchmarks/probe.py cost MODEL TRAIN VALID [--task phones] [--preset quick] [--lexicon FILE]
 python benchmarks/probe.py rank '[MODEL,...]' TRAIN VALID [--task phones] [--lexicon FILE]
 
-TRAIN and VALID are prepared corpora. `rank` adds the last model's untrained twin.
+TRAIN and VALID are prepared corpora. `rank` adds the last model's untrained twin. On one core it takes half a
+minute for `small`, and over five for a base model.
 """
 
 import logging
@@ -61,10 +62,8 @@ def rank(models: list[str], train: str, valid: str, task: str = "phones", lexico
         rows = _probe(model, task, train, valid, "quick", lexicon, settings | {"trainer": UNLOGGED})
         best = next(row for row in rows if row["best"])
         figures = ", ".join(f"{name} {best[name]:.2%}" for name in ("per", "wer", "cer", "accuracy") if name in best)
-        seconds = time.process_time() - started
-        print(
-            f"{model or 'untrained'}: {figures}, at {best['learning_rate']:g}, in {seconds:.0f} CPU seconds", flush=True
-        )
+        seconds, name = time.process_time() - started, model or "untrained"
+        print(f"{name}: {figures}, at {best['learning_rate']:g}, in {seconds:.0f} CPU seconds", flush=True)
 
 
 def _probe(
