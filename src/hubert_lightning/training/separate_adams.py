@@ -26,7 +26,7 @@ class SeparateAdams(Optimizer):
         self._divisors, self._skipped = (divisor * excess).float(), skipped.float()
         return divided, skipped
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group, divisor, skipped in zip(self.param_groups, self._divisors, self._skipped, strict=True):
             states = [self._state_of(parameter) for parameter in group["params"]]
