@@ -44,7 +44,9 @@ TAKE_EFFECT = {
     FEATURES: "--out=out/y.npz --layer=2 --precision=bf16 --json",
     EVALUATE: "--phones=fewer.ctm --mapping-share=0.5 --json",
     SWEEP: "--phones=fewer.ctm --clusters=4 --minutes=0.1 --standardize --seed=1 --precision=bf16 --json",
-    **dict.fromkeys((f"{each} --phones=grids" for each in (EVALUATE, SWEEP, ABX)), "--phone-tier=drawn"),
+    **dict.fromkeys(
+        (f"{each} --phones=grids" for each in (EVALUATE, SWEEP, f"{ABX} --context=any")), "--phone-tier=drawn"
+    ),
     NGRAM: "--order=2 --unit=characters --json",
     "ngram typed.txt out/lm.arpa": "--fold-case --drop-punctuation",
     PROBED: "--symbols=phones --no-transcripts",
