@@ -41,6 +41,8 @@ VALUES = {
     "lattice": ("2x3",),
     "radius": (2, "lattice=2x3"),
     "context": (2,),
+    "quantizer": ("learned",),
+    "task": ("unheard-of",),
     "workers": (3,),
     "language": ("fr",),
     "transcripts": ("false",),
@@ -60,6 +62,7 @@ VALUES = {
     "weights": ("[1, 3]",),
 }
 REFUSED = {"video": "No video was found", "transcripts": "needs transcripts", "speech_only": "has no effect"}
+REFUSED |= {"quantizer": "learn", "task": "unheard-of"}  # test_online.py and test_seams.py give values that work
 FREE = ("workers", "max_reject_share")  # they cannot change a corpus
 
 

@@ -110,11 +110,11 @@ def test_each_group_is_torchs_adam_with_its_own_clipping_and_skipping():
     torch.testing.assert_close([each.state_dict() for each in ours], [each.state_dict() for each in theirs])
 
 
-@pytest.mark.parametrize("by_utterance", [False, True])
-def test_the_heads_equal_a_plain_sum_on_each_utterance_alone_on_either_path(by_utterance):
+@pytest.mark.parametrize(("by_utterance", "lstm_layers"), [(False, 0), (False, 2), (True, 0)])
+def test_the_heads_equal_a_plain_sum_on_each_utterance_alone_on_either_path(by_utterance, lstm_layers):
     torch.manual_seed(0)
     encoder = hubert_lightning.Encoder(hubert_lightning.EncoderConfig(**TINY, norm_first=True))
-    shape = ProbeShape(8, True, by_utterance, lstm_layers=0 if by_utterance else 2, lstm_width=4)
+    shape = ProbeShape(8, True, by_utterance, lstm_layers, lstm_width=4)
     network, waveforms = (
         ProbedEncoder(encoder, shape, outputs=5, rates=2).train(),
         [torch.randn(n) for n in (3000, 7000)],

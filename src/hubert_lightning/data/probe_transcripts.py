@@ -15,8 +15,6 @@ from hubert_lightning.models.clip import Clip
 
 log = logging.getLogger(__name__)
 
-FIXED = ("mask_probability", "mask_span")  # so they are no settings here
-
 
 class ProbeTranscripts(TranscriptData):
     """Whole utterances that are never masked, with their transcripts or the phones that a lexicon gives for them."""
@@ -40,10 +38,6 @@ class ProbeTranscripts(TranscriptData):
 
     def text_of(self, entry: dict[str, Any]) -> str | None:
         return self.lexicon.phones_of(entry.get("text", "")) if self.lexicon else super().text_of(entry)
-
-    @property
-    def batch_settings(self) -> dict[str, Any]:
-        return {name: value for name, value in super().batch_settings.items() if name not in FIXED}
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -70,6 +70,8 @@ class Probe(nn.Module):
 
     def forward(self, x: Tensor, frames: Frames, dropout: Tensor | None) -> Tensor:
         """From the (rows, width) weighted sum to logits. `dropout` has a mask for each LSTM's output."""
+        if not self.lstms and self.output.out_features < self.projection.out_features:  # as one map, they cost less
+            return functional.linear(x, self.output.weight @ self.projection.weight, self.output(self.projection.bias))
         x = self.projection(x)
         for number, lstm in enumerate(self.lstms):
             x = _recur(lstm, x, frames)

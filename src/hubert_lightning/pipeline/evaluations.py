@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -85,8 +85,8 @@ def read_measures(written: Settings, overrides: Settings) -> dict[str, Measure]:
         for name, place, layers in _entries(command, [*own, *others], written, overrides):
             settings = merged(*layers)
             options = _options(function, skipped, {key: settings.pop(key) for key in others if key in settings}, place)
-            measures[name] = build(Measure, settings | {"command": command, "place": place}, place)
-            measures[name].options.update(options)
+            measure = build(Measure, settings | {"command": command, "place": place}, place)
+            measures[name] = replace(measure, options=options)
     return measures
 
 

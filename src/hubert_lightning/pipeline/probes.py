@@ -14,6 +14,12 @@ from hubert_lightning.runs.usage import Lengths
 from hubert_lightning.settings.classes import import_named
 from hubert_lightning.settings.reading import find_settings, merged, read_settings
 
+# What a user's own preset need not repeat.
+USUAL: dict[str, dict[str, Any]] = {
+    "phones": {"task": "ctc-probe", "data": {"symbols": "phones"}},
+    "asr": {"task": "ctc-probe", "data": {"fold_case": True, "drop_punctuation": True}},
+    "speaker": {"task": "speaker-probe", "data": {}},
+}
 # Speech has about 12 phones a second, and each is written with a letter or two.
 FEWEST_PHONES_A_SECOND, MOST_LETTERS_A_PHONE = 5, 2
 
@@ -25,10 +31,7 @@ def fit_settings(probe: Probe, whole_run: dict[str, Any], start: str | None) -> 
     if not isinstance(preset, dict):
         raise UserError(f"{path} has no settings under `{probe.task}`. Add them, or choose another preset.")
     own = {section: getattr(probe, section) for section in FIT_SECTIONS}
-    usual = {"task": "speaker-probe" if probe.task == "speaker" else "ctc-probe", "data": {}}
-    if probe.task == "phones":
-        usual["data"] = {"symbols": "phones"}
-    fit = merged(usual, preset, whole_run, own, {"model": {"init_from": start}})
+    fit = merged(USUAL[probe.task], preset, whole_run, own, {"model": {"init_from": start}})
     if lexicon := probe.lexicon or fit["data"].get("lexicon"):
         if probe.task != "phones":
             raise UserError(f"A lexicon is for the task phones, and {probe.place} is for {probe.task}. Leave it out.")

@@ -1,6 +1,6 @@
 """The report's sections for `score`, `align`, `sweep`, `abx` and probes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import Any
 
@@ -12,6 +12,7 @@ from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.tasks.probing import name_at
 
 Rows = list[dict[str, Any]]
+Section = tuple[str, str, list[str]]  # its title, its introduction and its parts
 
 MAX_GROUPS = 100
 ERROR_COLUMNS = {
@@ -38,6 +39,7 @@ PROBE_COLUMNS = {
 
 
 def measure_sections(run: Run) -> Iterator[str]:
+    writers: dict[str, Callable[[Any], Section]]
     writers = {"score": _score, "align": _align, "sweep": _sweep, "abx": _abx}
     for stage, stored in measured(run):
         call = stage.calls[0]
@@ -71,8 +73,8 @@ def probe_section(run: Run, stage: Stage) -> str:
     return page.section(f"Probe: {stage.part}", about, [page.table(marked, PROBE_COLUMNS), page.panels(drawn)])
 
 
-def _score(result: dict[str, Any]) -> tuple[str, str, list[str]]:
-    rows = [result | {"group": "all"}]
+def _score(result: dict[str, Any]) -> Section:
+    rows: Rows = [result | {"group": "all"}]
     for kind in ("language", "speaker"):
         rows += [row | {"group": f"{kind} {row[kind] or 'unknown'}"} for row in result.get(f"by_{kind}", ())]
     shown = [row | {name: _interval(row[name]) for name in ("wer_interval", "cer_interval")} for row in rows]
@@ -98,7 +100,7 @@ def _interval(bounds: list[float] | None) -> str | None:
     return f"{bounds[0]:.2%} to {bounds[1]:.2%}" if bounds else None
 
 
-def _align(result: dict[str, Any]) -> tuple[str, str, list[str]]:
+def _align(result: dict[str, Any]) -> Section:
     columns = {
         "out": ("Times", ""),
         "words": ("Words", ""),
@@ -111,7 +113,7 @@ def _align(result: dict[str, Any]) -> tuple[str, str, list[str]]:
     return "Alignment", about, [page.table([result], columns)]
 
 
-def _sweep(rows: Rows) -> tuple[str, str, list[str]]:
+def _sweep(rows: Rows) -> Section:
     drawn = {
         title: plots.line_plot([_line(rows, key, title)], "layer")
         for key, title in LAYER_SCORES.items()
@@ -120,7 +122,7 @@ def _sweep(rows: Rows) -> tuple[str, str, list[str]]:
     return "Layers", " ".join(text for key, text in EXPLANATIONS.items() if key in rows[0]), [page.panels(drawn)]
 
 
-def _abx(rows: Rows) -> tuple[str, str, list[str]]:
+def _abx(rows: Rows) -> Section:
     scores = {key: title for key, title in ABX_SCORES.items() if rows[0].get(key) is not None}
     columns = {"layer": ("Layer", "d")} | {key: (title, ".2f") for key, title in scores.items()}
     parts = [page.table(rows, columns | {"items": ("Items", ",d")})]

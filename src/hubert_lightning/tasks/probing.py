@@ -150,7 +150,12 @@ class Probing(Task, ABC):
         return SeparateAdams([{"params": probe.parameters(), "lr": rate} for probe, rate in probes])
 
     def learning_rate_at(self, step: int) -> float:
-        return self.rates[0]
+        raise NotImplementedError("Each probe's group keeps its own rate.")
+
+    def take_training_metrics(self) -> dict[str, float]:
+        metrics = super().take_training_metrics()
+        del metrics["train/learning_rate"]  # it would be the first probe's
+        return metrics
 
     def clip_or_skip(self, optimizer: Any, totals: Sums, divisor: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
         """The update counts as skipped only if every probe skips it. The norm is the largest of those that do not."""
