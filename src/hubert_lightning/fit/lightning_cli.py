@@ -109,6 +109,10 @@ class _Cli(LightningCLI):
             parser_kwargs={"prog": "hubert", "exit_on_error": False},
         )
 
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """A parser takes a tenth of a second to build, so the other commands get none."""
+        return {self.command: LightningCLI.subcommands()[self.command]}
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--task", default=DEFAULT_TASK, help=f"What to train: {', '.join(TASKS)}, or a class path.")
         parser.epilog = EPILOG

@@ -16,7 +16,7 @@ from hubert_lightning.kernels.precision import compute_dtype, has_fast_bf16
 
 HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 HAS_BF16 = HAS_AVX512 and has_fast_bf16(torch.device("cpu")) and torch_internals.onednn_has_bf16()
-FAST_TYPES = [torch.float32] * HAS_AVX512 + [torch.bfloat16] * HAS_BF16
+FAST_TYPES = {torch.float32: HAS_AVX512, torch.bfloat16: HAS_BF16}
 WIDE = 768
 LENGTH_STEP = 32  # oneDNN generates code for each new shape, which can take as long as a small model's step
 
@@ -36,7 +36,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:
-    return dtype in FAST_TYPES and bool(torch.backends.mkldnn.enabled)
+    return FAST_TYPES.get(dtype, False) and bool(torch.backends.mkldnn.enabled)
 
 
 def convolves_faster(x: Tensor, weight: Tensor) -> bool:
