@@ -17,7 +17,8 @@ from hubert_lightning.kernels.cpu.masks import Mask
 from hubert_lightning.models.position import PositionTerm
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
-needs_avx512 = pytest.mark.skipif(not onednn.FAST_TYPES, reason="this CPU uses plain matrix products")
+FAST_TYPES = [dtype for dtype, is_fast in onednn.FAST_TYPES.items() if is_fast]
+needs_avx512 = pytest.mark.skipif(not FAST_TYPES, reason="this CPU uses plain matrix products")
 
 
 def with_gradients(function, inputs, dtype):
@@ -37,7 +38,7 @@ def assert_near(found, exact, tolerance):
     st.integers(1, 70),
     *[st.sampled_from([5, 48, onednn.WIDE, onednn.WIDE + 9])] * 2,
     st.sampled_from([(1, 1, 0), (3, 2, 0), (3, 2, 1)]),
-    st.sampled_from(onednn.FAST_TYPES or [None]),
+    st.sampled_from(FAST_TYPES or [None]),
 )
 def test_products_as_convolutions(rows, inputs, outputs, shape, dtype):
     torch.manual_seed(0)

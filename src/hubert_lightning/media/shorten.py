@@ -1,11 +1,11 @@
 """SPHERE files compressed with shorten, as LDC ships its corpora. FFmpeg cannot decode their mu-law, or seek in any."""
 
+import importlib.util
 import io
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-import desphere
 import numpy as np
 import soundfile
 
@@ -23,6 +23,10 @@ class ShortenDecoder(Decoder):
     length_is_stated = True
 
     def __init__(self, source: Path | bytes) -> None:
+        if not importlib.util.find_spec("desphere"):
+            raise BadAudio("SPHERE compressed with shorten (install the `sphere` extra, or convert it with sph2pipe)")
+        import desphere
+
         self._data = source if isinstance(source, bytes) else source.read_bytes()
         try:
             header = desphere.SphereHeader.parse(self._data)
@@ -32,6 +36,8 @@ class ShortenDecoder(Decoder):
             raise BadAudio(f"unreadable (its SPHERE header is faulty: {error})") from None
 
     def blocks(self, first: int) -> Iterator[np.ndarray]:
+        import desphere
+
         try:
             wav = _as_wav(self._data)
         except desphere.DesphereError as error:
@@ -44,4 +50,6 @@ class ShortenDecoder(Decoder):
 
 @lru_cache(maxsize=1)  # the file can only be decoded whole, and its segments are read one after another
 def _as_wav(data: bytes) -> bytes:
+    import desphere
+
     return desphere.transcode_bytes(data)
