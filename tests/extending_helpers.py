@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+from support import TINY
 from torch import nn
 
-from hubert_lightning import Features, Frontend, Quantizer
+from hubert_lightning import EncoderConfig, Features, Frontend, MaskedPrediction, Quantizer, UnitData
 
 
 class Spectra(Features):
@@ -37,3 +38,15 @@ class Windows(Frontend):
 
     def forward(self, pack):
         return self.linear(pack.windows() * self.window).abs()
+
+
+class FixedData(UnitData):
+    def __init__(self, **kwargs):
+        super().__init__(batch_seconds=4, pack_seconds=4, min_seconds=0, **kwargs)
+
+
+class Fixed(MaskedPrediction):
+    data_class = FixedData
+
+    def __init__(self, rate=0.001):
+        super().__init__(encoder=EncoderConfig(**TINY), learning_rate=rate)

@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from enum import Enum
 from functools import partial
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -151,6 +153,47 @@ def test_an_overridden_configure_optimizers_keeps_its_own_rates(tones, tmp_path)
     assert rates(on_plateau) == [0.004, 0.002]  # the last is not seen by this callback, which goes before ours
 
 
+def test_lightnings_and_numpys_habits_leave_a_checkpoint_that_opens_and_a_lost_hook_is_refused(tones, tmp_path):
+    Mode = Enum("Mode", ["first", "second"])
+
+    class Habitual(MaskedPrediction):
+        def __init__(self, mode: Mode = Mode.first, **kwargs):
+            super().__init__(**kwargs)
+            self.save_hyperparameters()
+
+        def parameter_groups(self):
+            encoder, heads = self.network.encoder.parameters(), self.network.heads.parameters()
+            return [{"params": encoder, "rate_scale": 0}, {"params": heads}]
+
+    rate = np.logspace(-3, -2, 2)[0]
+    task = fitted(stock(tmp_path), tones, Habitual, mode=Mode.second, learning_rate=rate, optimizer="muon")
+    (path,) = tmp_path.glob("checkpoints/*")
+    stored = torch.load(path, weights_only=True)["hubert"]["settings"]["model"]
+    assert (stored["mode"], stored["learning_rate"]) == ("second", 1e-3)
+    torch.manual_seed(0)
+    torch.testing.assert_close(task.network.encoder.state_dict(), Encoder(SHAPE).state_dict(), rtol=0, atol=0)
+    with pytest.raises(UserError, match="optimizer must be muon"):
+        fitted(stock(tmp_path, max_steps=5), tones, Habitual, ckpt_path=path)
+
+    class Forgetful(MaskedPrediction):
+        def on_validation_epoch_end(self):
+            pass
+
+    with pytest.raises(UserError, match=r"must call super\(\).on_validation_epoch_end"):
+        Forgetful()
+
+
+def test_an_optimiser_with_no_rate_of_its_own_gets_the_tasks_and_a_failed_fit_can_be_repeated(tones, tmp_path):
+    def release(trainer, task):
+        task.network.encoder.frontend.requires_grad_()
+
+    trainer = stock(tmp_path, callbacks=[LambdaCallback(on_train_start=release)], enable_checkpointing=False)
+    with pytest.raises(UserError, match="frozen from the start"):
+        fitted(trainer, tones, encoder=EncoderConfig(**TINY, frontend_grad_scale=0))
+    task = fitted(trainer, tones, optimizer=partial(torch.optim.SGD, momentum=0.9), learning_rate=0.3)
+    assert task.scheduled.defaults["lr"] == 0.3
+
+
 def test_the_command_takes_any_optimiser_and_scheduler_and_resumes_with_them(tones, tmp_path):
     own = ["--optimizer=SGD", "--optimizer.momentum=0.9", "--optimizer.lr", "0.5"]
     own += ["--lr_scheduler", "torch.optim.lr_scheduler.ExponentialLR", "--lr_scheduler.gamma=0.5"]
@@ -205,3 +248,11 @@ def test_an_encoder_takes_padded_waveforms_inside_another_model(shape):
     assert ((up - down) * readout).sum().item() / 2e-7 == pytest.approx(float((padded.grad * direction).sum()), 1e-4)
     with pytest.raises(UserError, match="in samples from 400 to 5000"):
         encoder.hidden_states(padded, torch.tensor([0.3, 1.0, 0.1]))
+
+
+def test_the_command_lets_a_subclass_fix_its_parents_settings(tones, tmp_path):
+    data = [f"--data.{name}={value}" for name, value in tones.items()]
+    fit = ["fit", "--task=extending_helpers.Fixed", *data, f"--trainer.default_root_dir={tmp_path}"]
+    hubert(*fit, "--model.rate=0.01", "--trainer.max_steps=1")
+    assert "valid/loss" in hubert("validate", f"--ckpt_path={tmp_path}", *data, "--json").json
+    assert MaskedPrediction.load_from_checkpoint(tmp_path).learning_rate == 0.01

@@ -1,6 +1,7 @@
 """A researcher's own task, layer, front end, features and quantizer, and the commands of docs/extending.md."""
 
 import ast
+import json
 import re
 import shlex
 import shutil
@@ -170,7 +171,7 @@ def test_a_recipe_takes_outside_features_a_quantizer_and_a_front_end(tones, tmp_
     assert read_header(cluster[2])["settings"]["features"]["init_args"] == {"bins": 5}
 
 
-@pytest.mark.parametrize("place", ["task", "mixing", "model", "data", "optimizer"])
+@pytest.mark.parametrize("place", ["task", "mixing", "model", "data", "optimizer", "option", "text"])
 def test_no_checkpoint_can_have_a_module_imported(tones, home, place):
     (home / "trap.py").write_text("open('sprung', 'w')")
     sys.path.append(str(home))
@@ -181,7 +182,9 @@ def test_no_checkpoint_can_have_a_module_imported(tones, home, place):
         "task": {"task": "trap.Trap"},
         "mixing": {"encoder": {"mixing": named}, "settings": {"model": {"encoder": {"mixing": named}}}},
         "model": {"settings": {"model": {"objective": named}}},
-        "data": {"batches": {"noise": named}},
+        "data": {"batches": {"mask_span": named}},
+        "option": {"settings": {"model": {"optimizer": {"class_path": "adam", "init_args": {"eps": named}}}}},
+        "text": {"settings": {"model": {"scheduler": json.dumps({"class_path": "StepLR", "init_args": named})}}},
         "optimizer": {"settings": {"model": {"optimizer": named}}},
     }
     checkpoint["hubert"] = merged(checkpoint["hubert"], changes[place])

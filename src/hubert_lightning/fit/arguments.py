@@ -9,7 +9,7 @@ from typing import Any
 from hubert_lightning.checkpoint.format import SECTION, find_checkpoint, read_checkpoint
 from hubert_lightning.errors import UserError
 from hubert_lightning.fit.parsing import size_for_task
-from hubert_lightning.settings.classes import class_paths, import_named, require_imported
+from hubert_lightning.settings.classes import import_named
 from hubert_lightning.settings.reading import SHIPPED, find_settings, merged, parse_overrides, read_settings
 from hubert_lightning.tasks import DEFAULT_TASK
 from hubert_lightning.tasks.base import find_task
@@ -103,7 +103,9 @@ def _on_checkpoint(settings: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"--ckpt_path: {settings['ckpt_path']} is not a checkpoint, or a folder with a finished model.")
     stored = read_checkpoint(path)[SECTION]
     task = settings.get("task") or stored["task"]
-    for named in class_paths(stored["batches"]):
-        require_imported(named)
-    model = usable_settings(find_task(task), stored["settings"]["model"])
-    return merged({"model": model, "data": stored["batches"]}, settings, {"task": task, "ckpt_path": str(path)})
+    kind = find_task(task)
+    model, data = (
+        usable_settings(kind, stored["settings"]["model"]),
+        usable_settings(kind.data_class, stored["batches"]),
+    )
+    return merged({"model": model, "data": data}, settings, {"task": task, "ckpt_path": str(path)})

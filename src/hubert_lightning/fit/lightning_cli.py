@@ -66,7 +66,8 @@ class _SaveConfig(SaveConfigCallback):
         if trainer.is_global_zero:
             ran = self.config.clone()
             ran.trainer.precision = trainer.precision
-            ran.model.encoder = Namespace(**asdict(pl_module.network.encoder.config))  # `init_from` may have decided it
+            if "encoder" in ran.model:  # `init_from` may have decided it
+                ran.model.encoder = Namespace(**asdict(pl_module.network.encoder.config))
             write_text(trainer.folder / self.config_filename, self.parser.dump(ran))
 
 

@@ -52,9 +52,10 @@ class LayerRunner:
             kept_rows = send(kept, x.device).index_select(1, frames.owner)[..., None]
 
         whole_layers = layers[:-1] if wanted else layers  # a graph cannot follow the number of wanted frames
-        if kept_rows is not None and self.room:
+        # With no gradient it may be a target, which the next replay would overwrite.
+        if kept_rows is not None and self.room and torch.is_grad_enabled():
             self._record(self.room, whole_layers, x, frames, kept_rows)
-        if kept_rows is not None and self.replayed:
+        if kept_rows is not None and self.replayed and torch.is_grad_enabled():
             if len(whole_layers) >= len(self.replayed.layers) and self.replayed.holds(frames):
                 for padded in self.replayed.outputs(x, frames, kept_rows):
                     x, done = padded[:num_frames], done + 1

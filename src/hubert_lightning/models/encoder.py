@@ -36,7 +36,8 @@ class Encoder(nn.Module):
         self.runner = LayerRunner()
         """A task replaces it for training, to compile, replay or recompute the layers."""
         self.frontend = config.frontend_class(config, **options_of(config.frontend))
-        self.frontend.requires_grad_(config.frontend_grad_scale > 0)
+        if config.frontend_grad_scale <= 0:
+            self.frontend.requires_grad_(False)
         self.projection_norm = nn.LayerNorm(config.frontend_width) if config.projection_norm else nn.Identity()
         self.projection = Linear(config.frontend_width, config.width)
         self.mask_vector = nn.Parameter(torch.rand(config.width))

@@ -9,13 +9,17 @@ import importlib
 import inspect
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+import yaml
 from jsonargparse import ArgumentParser
 
 from hubert_lightning.errors import UserError
@@ -67,7 +71,14 @@ def find_class(choice: Choice, base: type[Base], built_in: Mapping[str, str], se
     if not module:
         raise UserError(f"There is no {seam} {name}. Choose from {', '.join(built_in)}, or give a class path.")
     require_imported(name)
-    found = vars(sys.modules[module]).get(attribute)  # `getattr` would let a lazy module import more
+    homes = [module, *_listed(MODULES_VARIABLE)] if module == "__main__" else [module]
+    members = [vars(sys.modules[home]) for home in homes if home in sys.modules]  # `getattr` may import, if lazy
+    found = next((each[attribute] for each in members if attribute in each), None)
+    if found is None and module == "__main__":
+        raise UserError(
+            f"This needs the class {attribute} of the script that trained the model. Add `--import SCRIPT.py`, which "
+            f"runs all that is not under `if __name__ == '__main__'`. From Python, import {attribute} by name first."
+        )
     if found is None:
         raise UserError(f"{module} has no class {attribute}. Check the name of the {seam}.")
     if not (isinstance(found, type) and issubclass(found, base)):
@@ -82,6 +93,28 @@ def require_imported(path: str) -> None:
             f"This needs the class {path} from outside hubert-lightning, and importing that would run its code. "
             f"If you trust it, add `--import {module}` or `--import FILE.py`. From Python, import {module} first."
         )
+
+
+def require_no_class_within(value: Any, place: str) -> None:
+    """jsonargparse builds any class that it finds in a setting, also in text that it can read as YAML."""
+    if isinstance(value, str):
+        with suppress(yaml.YAMLError):
+            if isinstance(yaml.safe_load(value), dict | list):
+                raise UserError(f"{place} holds settings written as text, which could name a class. It is not used.")
+    elif isinstance(value, Mapping):
+        if any("class_path" in str(key) for key in value):
+            raise UserError(f"{place} names the class {value.get('class_path')}, where only plain values may stand.")
+        require_no_class_within(list(value.values()), place)
+    elif isinstance(value, list | tuple):
+        for each in value:
+            require_no_class_within(each, place)
+
+
+def require_plain_choice(choice: Choice, place: str) -> None:
+    """Of one that a file stores. jsonargparse would read a name that is a file, too."""
+    if not re.fullmatch(r"[\w.<>-]+", name_of(choice)) or Path(name_of(choice)).is_file():
+        raise UserError(f"{place} is {name_of(choice)}, which is a file or is not a name. It is not used.")
+    require_no_class_within(options_of(choice), place)
 
 
 def classes_in(module: ModuleType, base: type) -> dict[str, str]:
@@ -110,8 +143,7 @@ def checked_options(kind: type, choice: Choice, given: tuple[str, ...] = ()) -> 
     fixed |= {*given, *(name for name in parameters if name.startswith("_"))}
     if not options_of(choice) and set(parameters) <= fixed:
         return {}
-    for path in class_paths(options_of(choice)):
-        require_imported(path)
+    require_no_class_within(options_of(choice), f"An option of {name_of(choice)}")
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(kind, skip=fixed & set(parameters), fail_untyped=False)
     with one_line_errors(f"The options of {name_of(choice)}"):
@@ -147,6 +179,10 @@ def plain(value: Any) -> Any:
         return [plain(each) for each in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, Enum):
+        return value.name
+    if getattr(value, "shape", None) == ():  # a number of NumPy's or torch's
+        return value.item()
     if value is None or type(value) in (bool, int, float, str):
         return value
     return f"<{getattr(value, '__name__', type(value).__name__)}>"  # it says what was given, and cannot be made again

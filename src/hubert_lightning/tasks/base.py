@@ -18,11 +18,12 @@ from hubert_lightning.kernels.frames import Room
 from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.flops import training_flops
-from hubert_lightning.settings.classes import class_path, find_class, plain_arguments
+from hubert_lightning.settings.classes import class_path, find_class, plain, plain_arguments
 from hubert_lightning.settings.deciding import TRAINER_SETTINGS, deciding
 from hubert_lightning.settings.resume_guard import require_same_settings
 from hubert_lightning.tasks import TASKS
-from hubert_lightning.tasks.stored import default_settings, from_settings, require_as_stored
+from hubert_lightning.tasks.stored import default_settings, from_settings, require_as_stored, without_numpy
+from hubert_lightning.training.refused import require_hooks_passed_on
 from hubert_lightning.training.stock import StockTrainerRules
 from hubert_lightning.training.summed_loss import SummedLossModule
 from hubert_lightning.training.trainer import Trainer
@@ -54,6 +55,7 @@ class Task(SummedLossModule, ABC):
 
     def __init__(self, clip_norm: float | None, compile: bool | None, recompute: bool = False) -> None:
         super().__init__(clip_norm)
+        require_hooks_passed_on(type(self))
         self.compiles, self.recomputes = compile, recompute
         self.network = None
         self.save_hyperparameters()
@@ -154,6 +156,11 @@ class Task(SummedLossModule, ABC):
             self.serve_data()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Whatever is not plain would be pickled, and the file could not be opened safely.
+        for name in {"hyper_parameters", "datamodule_hyper_parameters"} & set(checkpoint):
+            checkpoint[name] = plain(checkpoint[name])
+        for name in {"optimizer_states", "lr_schedulers"} & set(checkpoint):
+            checkpoint[name] = without_numpy(checkpoint[name])
         checkpoint[SECTION] = {
             "format": "model",
             "version": FORMAT_VERSION,
@@ -168,7 +175,7 @@ class Task(SummedLossModule, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoint[SECTION]
         continues = self.is_attached and getattr(self.trainer, "continues_folder", False)
-        if self.is_attached and self.trainer.state.fn == "fit":
+        if fits := self.is_attached and self.trainer.state.fn == "fit":
             if "optimizer_states" not in checkpoint:
                 raise UserError(
                     "That checkpoint has no optimiser state. To start from its weights, use model.init_from."
@@ -177,7 +184,7 @@ class Task(SummedLossModule, ABC):
         if continues:
             self._require_unchanged(stored)
         else:
-            require_as_stored(self, stored)
+            require_as_stored(self, stored, restores_optimizer=fits)
         self.rebuild(stored)
         if self.is_attached:
             self.serve_data()

@@ -72,6 +72,8 @@ class EncoderTask(Task, ABC):
             idle["learning_rate"] = "the optimiser's lr takes its place"
         if self.scheduler_choice:
             idle |= dict.fromkeys(("warmup_share", "hold_share"), "model.scheduler takes its place")
+        if "max_lr" in options_of(self.settings["scheduler"] or ""):
+            idle |= dict.fromkeys(("learning_rate", "head_rate_scale"), "the scheduler's max_lr takes its place")
         return idle
 
     @property

@@ -89,6 +89,7 @@ class OnlineClustering(SelfSupervised):
             raise UserError("model.codebook_decay must be from 0 to under 1, and model.freeze_share from 0 to 1.")
         self.per_layer_heads, self.num_codebooks, self.num_codewords = heads == "per-layer", codebooks, codewords
         self.codebook_decay, self.teacher_config = codebook_decay, teacher
+        self._frozen: list[Tensor] = []
         self.restarts_codewords = restart_codewords
         self.freeze_share, self.hold_share = freeze_share, hold_share
 
@@ -128,9 +129,14 @@ class OnlineClustering(SelfSupervised):
         return self.network(batch.pack)
 
     def before_update(self) -> None:
-        if self._is_frozen(self.global_step) and self.network.encoder.projection.weight.requires_grad:
-            for name in ("frontend", "projection_norm", "projection"):
-                self.network.encoder.get_submodule(name).requires_grad_(False)
+        encoder, is_frozen = self.network.encoder, self._is_frozen(self.global_step)
+        if is_frozen and not self._frozen:
+            parts = (encoder.frontend, encoder.projection_norm, encoder.projection)
+            self._frozen = [each for part in parts for each in part.parameters() if each.requires_grad]
+        for parameter in self._frozen:
+            parameter.requires_grad_(not is_frozen)
+        if not is_frozen:  # a second fit starts again
+            self._frozen = []
 
     def after_update(self, totals: Sums) -> None:
         step = self.global_step  # of the update just made, since Lightning counts it afterwards

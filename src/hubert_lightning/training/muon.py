@@ -15,18 +15,22 @@ ADAM_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one rate and
 
 
 class MuonAndAdamW(torch.optim.AdamW):
-    """Muon on the first group. torch's own takes no convolutions, and cannot skip a step without waiting for a GPU."""
+    """torch's own Muon takes no convolutions, and cannot skip a step without waiting for a GPU."""
+
+    muon_groups = 1
+    """So many of the groups, from the first, are Muon's."""
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        by_shape = defaultdict(list)
-        for matrix in self.param_groups[0]["params"]:
-            if matrix.grad is not None:  # it may have been frozen since
-                by_shape[matrix.shape].append(matrix)
-        for matrices in by_shape.values():
-            self._update(matrices, self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"])
+        for group in self.param_groups[: self.muon_groups]:
+            by_shape = defaultdict(list)
+            for matrix in group["params"]:
+                if matrix.grad is not None:  # it may have been frozen since
+                    by_shape[matrix.shape].append(matrix)
+            for matrices in by_shape.values():
+                self._update(matrices, group["lr"], group["weight_decay"])
         super().step()
         return loss
 

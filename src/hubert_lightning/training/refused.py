@@ -4,11 +4,13 @@ import inspect
 from typing import Any
 
 import lightning
+from lightning import LightningModule
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.training.internals import has_own_ranks_only
 
 PRECISIONS = ("bf16-mixed", "32-true", "64-true")
+REPLACEABLE_HOOKS = ("configure_optimizers", "predict_step", "load_from_checkpoint")
 NO_EPOCHS = "The stream of packs has no epochs. Use trainer.max_steps and trainer.val_check_interval."
 REFUSED = {
     "accumulate_grad_batches": "Accumulation follows from the devices and their memory. Set data.batch_seconds.",
@@ -43,3 +45,16 @@ def require_supported(trainer: lightning.Trainer) -> None:
         raise UserError("trainer.strategy must be auto or ddp: summing, clipping and saving are written for those.")
     if trainer.gradient_clip_algorithm not in (None, "norm"):
         raise UserError("trainer.gradient_clip_algorithm must be norm: gradients are clipped as they are divided.")
+
+
+def require_hooks_passed_on(task: type) -> None:
+    """Lightning's hooks do nothing, so users replace them. Ours do, and training would go wrong in silence."""
+    ours = [kind for kind in task.__mro__ if kind.__module__.startswith("hubert_lightning.")]
+    hooks = {name for kind in ours for name in vars(kind) if name[0] != "_" and hasattr(LightningModule, name)}
+    for kind in task.__mro__[: task.__mro__.index(ours[0])]:
+        for name in hooks.intersection(vars(kind)).difference(REPLACEABLE_HOOKS):
+            code = getattr(inspect.unwrap(vars(kind)[name]), "__code__", None)
+            if code and name not in code.co_names:
+                raise UserError(
+                    f"{kind.__name__}.{name} must call super().{name}, in which the task does its own work."
+                )

@@ -59,6 +59,12 @@ class StockTrainerRules(Monitor):
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         pl_module.release_layers()
+        self._give_back(trainer)
+
+    def on_exception(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        self._give_back(trainer)
+
+    def _give_back(self, trainer: Trainer) -> None:
         for name, value in self._given.items():
             setattr(trainer, name, value)
 

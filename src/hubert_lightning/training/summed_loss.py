@@ -18,6 +18,7 @@ from hubert_lightning.training.totals import Sums, Totals
 from hubert_lightning.training.tracking import Tracker
 
 MAX_SKIPS_IN_A_ROW = 10
+SMALLEST_COUNT = 1e-12
 
 
 class SummedLossModule(LightningModule):
@@ -121,7 +122,8 @@ class SummedLossModule(LightningModule):
         """Divides by the update's count, clips, and skips an update that is not finite."""
         totals = self._update.over_ranks(self.trainer.world_size).take()
         # Lightning has averaged the gradient over the update's passes.
-        divisor = totals["count"].clamp_min(1) / (self.trainer.accumulate_grad_batches * self.trainer.world_size)
+        count = totals["count"].clamp_min(SMALLEST_COUNT)  # with none, the gradient is zero
+        divisor = count / (self.trainer.accumulate_grad_batches * self.trainer.world_size)
         gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
         gradients = [gradient for gradient in gradients if gradient is not None]
         norm = torch.nn.utils.get_total_norm(gradients) / divisor

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, distributed
 
+from hubert_lightning.errors import UserError
+
 Sums = dict[str, Tensor]
 Layout = tuple[tuple[str, torch.Size], ...]
 
@@ -15,6 +17,8 @@ class Totals:
 
     def add(self, sums: Sums, unless: Tensor | None = None) -> None:
         """`unless` is a flag on the device."""
+        if numbers := [name for name, value in sums.items() if not isinstance(value, Tensor)]:
+            raise UserError(f"The sum `{numbers[0]}` must be a tensor, as `loss.new_full((), number)` gives.")
         layout = tuple((name, value.shape) for name, value in sums.items())
         vector = torch.cat([value.detach().flatten().double() for value in sums.values()])
         if unless is not None:
