@@ -20,9 +20,9 @@ from hubert_lightning.corpus.labels import UnitSequence, unit_usage
 from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.frames import HOP, SAMPLE_RATE
 from hubert_lightning.media.audio import encode_flac, limit_peak, stream_audio
+from hubert_lightning.models.frontends.mfcc import mfcc
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.settings.reading import merged
-from hubert_lightning.units.mfcc import mfcc
 
 HUBERT = [sys.executable, "-m", "hubert_lightning"]
 TONES = 4

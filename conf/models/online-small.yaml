@@ -1,8 +1,9 @@
+# Online clustering for a few hours of audio and a CPU. docs/online.md says why it differs from the papers.
 task: online
 model:
   encoder:
-    frontend: filterbank
-    frontend_width: 80
+    frontend: mfcc
+    frontend_width: 26
     frequency_warp: 0.25
     projection_norm: false
     mixing: convolution
@@ -15,11 +16,11 @@ model:
     input_dropout: 0
     dropout: 0.1
     layer_drop: 0
-  heads: per-layer
-  codebooks: 3
-  codewords: 100
-  teacher: {decay: 0.99, final_decay: 0.999, ramp: linear, ramp_share: 0.5}
-  freeze_share: 1
+  heads: last
+  codebooks: 1
+  codewords: 512
+  restart_codewords: true
+  teacher: {ramp_share: 0.1}
   optimizer: muon
   learning_rate: 4.0e-3
   weight_decay: 0.1
@@ -31,4 +32,4 @@ data:
   min_seconds: 1
   mask_probability: 0.7
   mask_span: 5
-trainer: {devices: 1, max_steps: 700, val_check_interval: 1000, checkpoints: {every_minutes: 2}}
+trainer: {devices: 1, max_steps: 7000, val_check_interval: 1000, checkpoints: {every_minutes: 2}}

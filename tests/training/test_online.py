@@ -14,6 +14,7 @@ from support import (
     weights,
 )
 from torch.nn import functional
+from torchaudio.compliance import kaldi
 
 from hubert_lightning import Encoder, EncoderConfig, OnlineClustering, Pack
 from hubert_lightning.corpus.corpus import Corpus
@@ -78,6 +79,16 @@ def test_codewords_follow_their_frames_and_idle_ones_stay_or_split_the_busiest()
     codebooks.restart_idle()
     assert 0 < (codebooks.codewords[0, 1] - kept[0, 0]).norm() < 0.1
     assert torch.equal(codebooks.codewords[0, [0, 2, 3]], kept[0, [0, 2, 3]])
+
+
+def test_the_mfcc_front_end_gives_kaldis_cepstra_whatever_an_utterance_is_packed_with():
+    frontend = Encoder(EncoderConfig(**TINY | {"frontend": "mfcc", "frontend_width": 26})).frontend
+    waveforms = [torch.randn(samples, dtype=torch.float64) for samples in (720, 320 * 40 + 240, 400)]
+    found = frontend(Pack.of(waveforms))[2:-1]
+    cepstra = kaldi.mfcc(waveforms[1][None]).view(40, 2, 13).mean(1)
+    edged = torch.cat([cepstra[:1], cepstra, cepstra[-1:]])
+    expected = functional.instance_norm(torch.cat([cepstra, edged[2:] - edged[:-2]], 1).T[None])[0].T
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
 
 
 def test_the_teachers_decays_are_the_papers():

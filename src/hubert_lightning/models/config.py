@@ -19,6 +19,7 @@ MAX_WARP = 0.25
 FRONTENDS = {
     "waveform": "hubert_lightning.models.frontends.waveform.WaveformFrontend",
     "filterbank": "hubert_lightning.models.frontends.filterbank.FilterbankFrontend",
+    "mfcc": "hubert_lightning.models.frontends.mfcc.MfccFrontend",
     "video": "hubert_lightning.models.frontends.lips.LipFrontend",
     "audio-visual": "hubert_lightning.models.frontends.audio_visual.AudioVisualFrontend",
 }
@@ -34,7 +35,7 @@ class EncoderConfig:
     """All that it takes to build an encoder, as a checkpoint stores it. The defaults are HuBERT base."""
 
     frontend: Choice = "waveform"
-    """waveform (convolutions), filterbank (log-mel frames), video (a ResNet on lips), audio-visual, or a class path."""
+    """waveform (convolutions), filterbank, mfcc, video (a ResNet on lips), audio-visual, or a class path."""
     frontend_width: int = 512
     """Values in each of its frames: channels, mel bins times joined_frames, or both streams' widths together."""
     joined_frames: Literal[2, 4] = 2
@@ -113,7 +114,7 @@ class EncoderConfig:
     def _check_frontend(self) -> None:
         name, reads, input_spec = name_of(self.frontend), self.frontend_class.settings, self.input_spec
         if not 0 <= self.frequency_warp <= MAX_WARP or (self.frequency_warp and "frequency_warp" not in reads):
-            raise UserError(f"encoder.frequency_warp is for the filterbank front end, from 0 to {MAX_WARP}.")
+            raise UserError(f"encoder.frequency_warp is for the filterbank and mfcc front ends, from 0 to {MAX_WARP}.")
         if self.joined_frames != 2 and "joined_frames" not in reads:
             raise UserError(f"encoder.joined_frames is for the filterbank front end, not {name}.")
         if not (input_spec.hears or input_spec.sees):

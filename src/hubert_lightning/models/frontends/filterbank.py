@@ -70,6 +70,14 @@ def log_mel(pack: Pack, starts: Tensor, bins: int, warps: Tensor | None = None) 
     return energies.clamp_min(torch.finfo(torch.float32).eps).log()
 
 
+def draw_warps(pack: Pack, most: float) -> Tensor | None:
+    """Each utterance's stretch of the spectrum, for `log_mel`."""
+    if not most:
+        return None
+    warps = 100 * most * (2 * pack.draw_by_utterance().double() - 1)
+    return send(warps.round().long(), pack.audio.device)
+
+
 def _multiply_by_utterance(x: Tensor, matrices: Tensor, frames: Frames) -> Tensor:
     """(frames, joined, in) by (utterances, in, out). Padded to whole blocks, the utterances are one batched product."""
     rows, blocks = frames.in_blocks(FRAMES_PER_PRODUCT)
@@ -95,7 +103,6 @@ class FilterbankFrontend(Frontend):
         if config.frontend_width % config.joined_frames:
             raise UserError(f"encoder.frontend_width must be a multiple of joined_frames ({config.joined_frames}).")
         self.width, self.joined = config.frontend_width, config.joined_frames
-        self.warp = config.frequency_warp
 
     @classmethod
     def input_spec(cls, config: EncoderConfig) -> InputSpec:
@@ -111,14 +118,9 @@ class FilterbankFrontend(Frontend):
             totals = frames.totals(x.where(real, 0).sum(1))
             return (totals / counts).to(x.dtype).index_select(0, frames.owner)[:, None]
 
+        warps = draw_warps(pack, self.config.frequency_warp if self.training else 0)
         with no_autocast(pack.audio.device):
-            x = log_mel(pack, starts, self.width // self.joined, self._warps(pack))  # (frames, joined, bins)
+            x = log_mel(pack, starts, self.width // self.joined, warps)  # (frames, joined, bins)
             centred = x - means(x)
             x = centred * (means(centred.square()) + EPSILON).rsqrt()
         return x.where(real, 0).flatten(1).index_select(0, pack.computed.index)
-
-    def _warps(self, pack: Pack) -> Tensor | None:
-        if not (self.training and self.warp):
-            return None
-        warps = 100 * self.warp * (2 * pack.draw_by_utterance().double() - 1)
-        return send(warps.round().long(), pack.audio.device)

@@ -10,10 +10,10 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.frames import VIDEO_RATE
 from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.models.frontends.gammatone import CHANNELS, gammatone
+from hubert_lightning.models.frontends.mfcc import COEFFICIENTS, mfcc
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.units import hog
 from hubert_lightning.units.features.base import Features
-from hubert_lightning.units.mfcc import COEFFICIENTS, mfcc
 
 MFCC_PARTS = {"mfcc-static": 0, "mfcc-delta": 1, "mfcc-delta-delta": 2}  # the paper's product quantisation
 MFCC_NAMES = ("mfcc", *MFCC_PARTS)
