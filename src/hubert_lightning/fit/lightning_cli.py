@@ -66,7 +66,8 @@ class _SaveConfig(SaveConfigCallback):
         if trainer.is_global_zero:
             ran = self.config.clone()
             ran.trainer.precision = trainer.precision
-            ran.model.encoder = Namespace(**asdict(pl_module.network.encoder.config))  # `init_from` may have decided it
+            if "encoder" in ran.model:  # `init_from` may have decided it
+                ran.model.encoder = Namespace(**asdict(pl_module.network.encoder.config))
             write_text(trainer.folder / self.config_filename, self.parser.dump(ran))
 
 
@@ -108,6 +109,10 @@ class _Cli(LightningCLI):
             load_from_checkpoint_support=False,
             parser_kwargs={"prog": "hubert", "exit_on_error": False},
         )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """A parser takes a tenth of a second to build, so the other commands get none."""
+        return {self.command: LightningCLI.subcommands()[self.command]}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--task", default=DEFAULT_TASK, help=f"What to train: {', '.join(TASKS)}, or a class path.")
