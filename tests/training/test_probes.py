@@ -180,7 +180,10 @@ def test_the_command_learns_phones_and_keeps_each_rates_best_for_a_test(home, tm
     assert [row["best"] for row in rows] == [False, True, False] and rows[1]["per"] < 0.4 < rows[0]["per"]
     validations = [each for each in read_metrics(tmp_path / "probe") if "valid/per" in each]
     assert rows[2]["per"] == min(each["valid/per_at_3"] for each in validations)
-    assert rows[2]["loss"] != validations[-1]["valid/loss_at_3"]  # or the test below would show nothing
+    checkpoint = torch.load(tmp_path / "probe/model.ckpt")
+    for name in (name for name in checkpoint["state_dict"] if name.startswith("network.probes.")):
+        checkpoint["state_dict"][name].zero_()  # the last weights, which a test must not use
+    torch.save(checkpoint, tmp_path / "probe/model.ckpt")
     tested = hubert("test", f"--ckpt_path={tmp_path}", f"--data.test={home / 'valid'}", short[2], "--json").json
     assert tested["test/loss_at_3"] == pytest.approx(rows[2]["loss"], rel=1e-4)
     assert tested["test/per"] == pytest.approx(rows[1]["per"])
