@@ -11,6 +11,7 @@ from probe_helpers import write_speech
 from run_helpers import SVG, quick_runs
 from support import TINY, hubert, refusal
 
+from hubert_lightning.pipeline.recipe import read_recipe
 from hubert_lightning.report import plots
 from hubert_lightning.runs.stages import Run
 
@@ -92,6 +93,13 @@ def test_on_slurm_a_measurement_goes_where_the_site_clusters(finished):
     for stage in ("abx-own", "probe-speaker.train"):
         script = Path(f"queued/stages/{stage}/job.sbatch").read_text()
         assert "--partition=gpu" in script and "--gres=gpu:1" in script and f"queued {stage}" in script
+
+
+def test_an_entry_that_a_flag_adds_leaves_the_recipes_own_alone():
+    probes = read_recipe("probe", {"probe": {"speaker": {"preset": "quick"}}}).probes
+    assert {name: each.task for name, each in probes.items()} == {"probe": "asr", "probe-speaker": "speaker"}
+    recipe = read_recipe("probe", {"probe": None, "abx": {}})
+    assert not recipe.probes and list(recipe.measures) == ["abx"]
 
 
 @pytest.mark.parametrize(

@@ -95,9 +95,10 @@ def probe_settings(written: Settings, overrides: Settings, inherited: list[Setti
     probes = {}
     options = [each.name for each in fields(Probe) if each.name != "place"]
     for name, place, layers in _entries(PROBE, options, written, overrides):
-        settings = merged(inherited[0], *layers[:2], inherited[1], *layers[2:], {"place": place})
-        settings.setdefault("task", place.rpartition(".")[2])
-        if settings["task"] not in get_args(ProbeTask):
+        word = place.rpartition(".")[2]
+        own = merged({"task": word} if word in get_args(ProbeTask) else {}, layers[1])
+        settings = merged(inherited[0], layers[0], own, inherited[1], *layers[2:], {"place": place})
+        if settings.get("task") not in get_args(ProbeTask):
             raise UserError(f"{place} needs a `task`: {', '.join(get_args(ProbeTask))}.")
         probes[name] = settings
     return probes
@@ -110,8 +111,9 @@ def _entries(
     sides = [_settings(side.get(section), section) for side in (written, overrides)]
     shared = [{key: value for key, value in side.items() if key in options} for side in sides]
     named = [{key: value for key, value in side.items() if key not in options} for side in sides]
-    if not any(named):
+    if not named[0] and (section in written or not named[1]):
         yield section, section, [shared[0], {}, shared[1], {}]
+        shared[0] = {}  # the file's settings are that entry's own, and not for any that an override adds
     for name in named[0] | named[1]:
         place = f"{section}.{name}"
         if any(not isinstance(side.get(name), dict | None) for side in named):
