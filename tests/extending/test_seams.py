@@ -210,6 +210,9 @@ def test_a_wrong_name_is_one_line(tones, home):
     run = ["--train", tones["train"], "--valid", tones["valid"], "--out", "run", "--dry-run", "--data.min_seconds=0"]
     assert "needs no labels" in refusal("run", "base", *run, "--task=online")
     assert "filterbank" in refusal("run", "examples/best_rq.yaml", *run, "--size=base")
+    (home / "scores.yaml").write_text("scored: {plain: {features: mfcc}}")
+    hubert("run", "scores.yaml", *run[:4], "--out=scores", "--dry-run")
+    assert "trains no model" in refusal("info", "scores")
     hubert("run", "examples/conformer.yaml", *run, "--slurm=example", "--data.batch_seconds=960")
     script = (home / "run/stages/round1.train/job.sbatch").read_text()
     assert "export HUBERT_IMPORT=conformer" in script and str(home / "examples") in script

@@ -28,7 +28,9 @@ def find_checkpoint(path: Path) -> Path | None:
     if path.is_file():
         return path
     if (path / RUN_FILE).is_file():
-        path = path / read_json(path / RUN_FILE)["model"]
+        if not (model := read_json(path / RUN_FILE)["model"]):
+            raise UserError(f"{path} is a run that trains no model. Name a model, or one of the run's codebooks.")
+        path = path / model
         if not path.is_file():
             raise UserError(f"{path} has not been written yet. Finish the run, or name one of its checkpoints.")
         return path

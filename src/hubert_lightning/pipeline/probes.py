@@ -1,18 +1,27 @@
 """A probe's settings, and what it needs of its audio."""
 
 import re
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from hubert_lightning.corpus.mixture import Sampling
+from hubert_lightning.data.lexicon import Lexicon
+from hubert_lightning.data.packed import listed
 from hubert_lightning.data.speakers import count_strangers, distinct_speakers
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE
+from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.pipeline.evaluations import Probe
-from hubert_lightning.pipeline.inputs import Input
+from hubert_lightning.pipeline.inputs import Input, open_input, open_inputs, renamed
 from hubert_lightning.pipeline.recipe import FIT_SECTIONS
+from hubert_lightning.pipeline.training_plan import plan_training
 from hubert_lightning.runs.usage import Lengths
 from hubert_lightning.settings.classes import import_named
 from hubert_lightning.settings.reading import find_settings, merged, read_settings
+
+if TYPE_CHECKING:
+    from hubert_lightning.pipeline.plan import Plan
 
 # What a user's own preset need not repeat.
 USUAL: dict[str, dict[str, Any]] = {
@@ -22,6 +31,38 @@ USUAL: dict[str, dict[str, Any]] = {
 }
 # Speech has about 12 phones a second, and each is written with a letter or two.
 FEWEST_PHONES_A_SECOND, MOST_LETTERS_A_PHONE = 5, 2
+
+
+def plan_probe(plan: "Plan", name: str, probe: Probe, held_out: list[Input]) -> None:
+    """Its own validation audio is left out of its training, and not of the rounds', which learn no labels."""
+    preparation = replace(plan.preparation, video=probe_sees(plan, probe))
+    valid = open_input(f"{name}-valid", probe.valid, preparation) if probe.valid else plan.valid
+    if probe.train:
+        train = open_inputs(f"{name}-train", listed(probe.train), preparation, Sampling())
+        train = plan.apart(train, [valid], preparation, name)
+    elif probe.valid or any(each.leaks for each in plan.train):
+        own_copies = [renamed(each, f"{name}-{each.name}") for each in plan.whole_train]
+        train = plan.apart(own_copies, [valid, *held_out], plan.preparation, name)
+    else:
+        train = plan.train
+    *train, valid = plan.prepare_new(f"{name}.prepare", [*train, valid])
+    require_labels(probe, train, valid)
+    start = probe.model.get("init_from", plan.models.last)
+    fit = fit_settings(probe, plan.free_settings() | {"model": {}}, start)
+    data = {} if probe.train else {"sampling": asdict(plan.recipe.sampling)}
+    stage = plan_training(plan, name, f"{name}.train", fit, train, valid, data, probe.place)
+    stage.settings["valid"] = valid.fingerprint  # it chooses the weights that are kept
+    stage.facts.update(probe=probe.task, probed=start or "untrained")
+    if lexicon := fit["data"].get("lexicon"):
+        stage.settings["data"]["lexicon"] = Lexicon(Path(lexicon)).fingerprint
+
+
+def probe_sees(plan: "Plan", probe: Probe) -> bool:
+    if start := probe.model.get("init_from", plan.models.last):
+        shape = plan.models.find_encoder(start)[1]
+    else:
+        shape = EncoderConfig(frontend=probe.model.get("encoder", {}).get("frontend", "waveform"))
+    return shape.input_spec.sees and probe.model.get("streams") != "audio"
 
 
 def fit_settings(probe: Probe, whole_run: dict[str, Any], start: str | None) -> dict[str, Any]:

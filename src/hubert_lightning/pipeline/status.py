@@ -31,7 +31,9 @@ def _row(run: Run, stage: Stage, entries: list[QueueEntry]) -> dict[str, Any]:
     row = {"stage": stage.name, "state": state, "job": ",".join(jobs) or None, "progress": None, "time_left": None}
     if state != "done" and (notes / PROGRESS_FILE).exists():
         progress = read_json(notes / PROGRESS_FILE)
-        row["progress"] = "{done}/{total} {unit}".format(**progress) + " in task 0" * (len(jobs) > 1)
+        row["progress"] = "{done}/{total} {unit}".format(**progress)
+        if len(jobs) > 1:
+            row["progress"] = f"{row['progress']} in task 0"
         row["time_left"] = str(timedelta(seconds=progress["seconds_left"]))
     return row | {"cause": cause, "log": str(notes / LOG_FILE) if state == "failed" else None}
 

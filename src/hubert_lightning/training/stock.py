@@ -61,7 +61,7 @@ class StockTrainerRules(Monitor):
         pl_module.release_layers()
         self._give_back(trainer)
 
-    def on_exception(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_exception(self, trainer: Trainer, *_: Any) -> None:
         self._give_back(trainer)
 
     def _give_back(self, trainer: Trainer) -> None:
