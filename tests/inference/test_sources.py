@@ -3,6 +3,7 @@
 import json
 import tarfile
 
+import corpus_helpers
 import numpy as np
 import pyarrow
 import pytest
@@ -105,3 +106,12 @@ def test_segments_of_video_are_read_as_prepare_stores_them(talking, tmp_path):
         clip = utterance.clip(LIPS)
         torch.testing.assert_close(clip.audio, stored[utterance.id].audio, atol=1e-4, rtol=0)
         assert (clip.video.float() - stored[utterance.id].video).abs().mean() < 4  # the corpus holds JPEGs
+
+
+def test_a_named_file_keeps_all_its_turns_and_its_neighbour_its_text(tmp_path):
+    turns = "call A ann 0 2.3 ONE TWO\ncall B bo 0 1.955 SIX\n"
+    corpus_helpers.write_files(tmp_path, {"call.wav": corpus_helpers.CALL, "call.stm": turns, "z.txt": "TEN"})
+    corpus_helpers.write_files(tmp_path, {"z.wav": corpus_helpers.A})
+    assert [each.text for each in Utterances([tmp_path / "call.wav", tmp_path / "z.wav"])] == ["ONE TWO", "SIX", "TEN"]
+    hubert("ngram", tmp_path / "call.stm", tmp_path / "lm.arpa")
+    assert "SIX" in (tmp_path / "lm.arpa").read_text() and "ann" not in (tmp_path / "lm.arpa").read_text()

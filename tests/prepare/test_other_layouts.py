@@ -47,6 +47,32 @@ LAYOUTS = {
         },
         TURNS,
     ),
+    "STM counted from 0": (
+        ".",
+        {"call.sph": CALL, "call.stm": "call 0 ann 0 2.3 ONE TWO\ncall 1 bo 0 1.955 SIX\n"},
+        TURNS,
+    ),
+    "one file with its turns": (
+        "call.sph",
+        {"call.sph": CALL, "b.wav": B, "call.txt": "0 2.3 A: ONE TWO\n0 1.955 B: SIX\n"},
+        TURNS,
+    ),
+    "Audacity": (".", {"a.wav": A, "a.txt": "0.10\t0.61\tONE\n0.55\t0.90\tTWO\n"}, {"a": SAID["a"]}),
+    "GigaSpeech": (
+        "m.csv",
+        {"long.flac": BOTH, "m.csv": "id,audio_path,begin_time,end_time,text\nb,long.flac,2.3,4.255,SIX\n"},
+        {"b": SAID["b"]},
+    ),
+    "onsets and offsets": (
+        "m.csv",
+        {"long.flac": BOTH, "m.csv": "id,path,onset,offset,text\na,long.flac,0,2.3,ONE TWO\n"},
+        {"a": SAID["a"]},
+    ),
+    "a translation in the last column": (
+        "transcript.txt",
+        {"1/a.wav": A, "transcript.txt": "1/a.wav|하나 둘 셋 넷|하나 둘 셋 넷|2.3|One, two, three.\n"},
+        {"1/a": ("하나 둘 셋 넷", "A")},
+    ),
     "TDF": (
         ".",
         {
@@ -97,7 +123,7 @@ LAYOUTS = {
     ),
     "durations that only round": (
         "m.csv",
-        CLIPS | {"m.csv": "path,duration,text\na.flac,2,ONE TWO\nb.flac,1.9,SIX\n"},
+        CLIPS | {"m.csv": "path,duration,text\na.flac,2.0,ONE TWO\nb.flac,1.9,SIX\n"},
         SAID,
     ),
     "SpeechBrain": (
@@ -319,3 +345,21 @@ def test_what_is_not_read_is_named(tmp_path, caplog, source, files, named):
 def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(tmp_path, source, text, message):
     with pytest.raises(UserError, match=message):
         prepared(write_files(tmp_path, CLIPS | {source: text}) / source)
+
+
+def test_no_row_is_read_from_another_copy_or_channel_or_twice(tmp_path):
+    rows = "path\n" + "".join(f"wavs/{name}.wav\n" for name in "abc")
+    clean = {f"wavs/{name}.wav": A for name in "abc"}
+    write_files(tmp_path, clean | {"noisy/wavs/a.wav": B, "noisy/wavs/b.wav": B, "noisy/m.csv": rows})
+    assert open_source(tmp_path / "noisy/m.csv").root == tmp_path / "noisy"
+
+    command = "call ffmpeg -i call.wav -ac 1 -f wav - |\n"
+    write_files(tmp_path / "kaldi", {"call.wav": CALL, "wav.scp": command, "reco2file_and_channel": "call call A\n"})
+    assert [record.channels for record in open_source(tmp_path / "kaldi").records] == [()]
+
+    write_files(tmp_path / "own", {"a.wav": A, "metadata.csv": f"{tmp_path}/own/a.wav|ONE TWO\n"})
+    assert [record.text for record in open_source(tmp_path / "own").records] == ["ONE TWO"]
+
+    write_files(tmp_path, {"times.csv": "path,seg_start,end\nwavs/a.wav,1,2\n"})
+    with pytest.raises(UserError, match="seg_start"):
+        list(open_source(tmp_path / "times.csv").records)

@@ -16,6 +16,7 @@ from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.frontends.filterbank import standardize
 from hubert_lightning.models.windows import map_packs
+from hubert_lightning.prepare.catalog import MAX_UTTERANCE_SECONDS
 from hubert_lightning.system.progress import Progress
 from hubert_lightning.units.codebook import require_finite
 
@@ -52,6 +53,11 @@ class LayerSample:
                 continue
             length = count_frames(len(clip.audio), self.rate)
             if suits is None or suits(candidates[number], length):
+                if length > max(MAX_UTTERANCE_SECONDS, minutes * 60) * self.rate:  # every layer of it would be held
+                    raise UserError(
+                        f"{candidates[number].name} lasts {length / self.rate / 60:.0f} minutes, and the sample is to "
+                        f"be {minutes:g}. Cut the recordings with `hubert prepare`, and give that corpus."
+                    )
                 clips[number] = clip
                 num_frames += length
             else:

@@ -81,8 +81,7 @@ def score(
     utterances, development = transcribed_utterances(source), transcribed_utterances(tune) if tune else None
     if errors or against:
         utterances.require_distinct(lambda utterance: utterance.id)
-    if development:
-        _warn_of_overlap(utterances, development)
+    tuned_on = _count_shared(utterances, development) if development else 0
 
     def load(name: str) -> _System:
         listener = Listener(name, streams, batch_seconds, device, precision)
@@ -105,6 +104,8 @@ def score(
     heard = ours.transcribe(utterances)
     found = [ours.compare(each.text or "", hypothesis) for each, hypothesis in heard]
     result = error_rates(found) | {"untranscribed": utterances.passed_over, "references": changes, **weights}
+    if tuned_on:
+        result["also_tuned_on"] = tuned_on
     if errors and heard:
         errors_file.write_errors(Path(errors), [each for each, _ in heard], found)
     if len(heard) < len(utterances) and result["wer"] is not None:
@@ -175,7 +176,8 @@ def _require_values(option: str, fixed: float | None, values: list[float] | None
         raise UserError(f"{option}s has an infinite value. Give numbers.")
 
 
-def _warn_of_overlap(utterances: Utterances, development: Utterances) -> None:
+def _count_shared(utterances: Utterances, development: Utterances) -> int:
     tuned_on = {(each.id, each.text) for each in development}
     if shared := sum((each.id, each.text) in tuned_on for each in utterances):
         log.warning("%d of the scored utterances are also tuned on, so the scores will be too good.", shared)
+    return shared

@@ -17,6 +17,7 @@ from hubert_lightning.inference.options import require_new
 from hubert_lightning.inference.utterances import is_listing
 from hubert_lightning.models.orthography import is_unspaced, normalise
 from hubert_lightning.prepare.sources import open_source
+from hubert_lightning.prepare.sources.ldc import lists_turns
 from hubert_lightning.prepare.sources.record import is_audio
 from hubert_lightning.system.files import write_text
 from hubert_lightning.system.text import read_keyed_lines, read_lines
@@ -78,7 +79,7 @@ def _read_sentences(source: str) -> Iterator[str | None]:
         return (entry.get("text") for entry in Corpus(source).metadata())
     if path.name.endswith(".trans.txt") or (path.name == "text" and path.with_name("wav.scp").exists()):
         return iter(read_keyed_lines(path).values())  # LibriSpeech and Kaldi begin each line with an id
-    if path.is_dir() or is_audio(path.name) or _is_manifest(path):
+    if path.is_dir() or is_audio(path.name) or _is_manifest(path) or lists_turns(path):
         return (record.text for record in open_source(path).records)
     return (line for _, line in read_lines(path))
 

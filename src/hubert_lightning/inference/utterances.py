@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice, takewhile
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ from hubert_lightning.media.audio import limit_peak
 from hubert_lightning.media.video import media_streams
 from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.prepare.catalog import Catalog
-from hubert_lightning.prepare.sources.folder import read_folder, walk
+from hubert_lightning.prepare.sources.folder import read_folder
 from hubert_lightning.prepare.sources.record import Record, is_audio, stem
 from hubert_lightning.system.disk_list import DiskList
 from hubert_lightning.system.progress import Progress
@@ -91,7 +91,10 @@ class Utterances:
         self._faults: dict[int, str] = {}  # by place among the utterances
         self._begun: deque[tuple[int, Utterance]] = deque()  # given to the model, and not yet answered
         self._stems = Counter(map(stem, set(names)))
-        self._texts_beside: dict[Path, dict[str, Record]] = {}
+        self._texts_beside: dict[Path, dict[str, list[Record]]] = {}
+        self._named_files: dict[Path, list[str]] = defaultdict(list)
+        for file in map(Path, dict.fromkeys(names)):
+            self._named_files[file.parent].append(file.name)
         self._sources: list[Corpus | Catalog | Utterance] = []
         faults = []
         for name in names:
@@ -198,17 +201,22 @@ class Utterances:
         if not is_file:
             raise UserError(f"{name} is not a file or a folder. Give audio files, a folder, a manifest or a corpus.")
         id_ = stem(name) if self._stems[stem(name)] == 1 else name
-        record = self._with_transcript(Path(name))._replace(path=name, id=id_)
+        record, *others = self._records_of(Path(name))
+        if others or record.start is not None:  # its transcript has turns
+            return Catalog(Path(name), DiskList(), 0.0, None, True)
+        record = record._replace(path=name, id=id_)
         return Utterance(id_, name, partial(read_record, record, Path()), record.text, record.speaker, path=name)
 
-    def _with_transcript(self, file: Path) -> Record:
+    def _records_of(self, file: Path) -> list[Record]:
         """A file that is named itself has the transcript that it would have in its folder."""
         if self._transcripts and file.parent not in self._texts_beside:
-            _, names = next(walk(file.parent))
-            first = islice(read_folder(file.parent), sum(map(is_audio, names)))  # and never the folders below
-            own = takewhile(lambda record: "/" not in record.path, first)
-            self._texts_beside[file.parent] = {record.path: record for record in own}
-        return self._texts_beside.get(file.parent, {}).get(file.name, Record(file.name, file.stem))
+            named = [
+                name for name in self._named_files[file.parent] if is_audio(name) and (file.parent / name).is_file()
+            ]
+            self._texts_beside[file.parent] = records = defaultdict(list)
+            for record in read_folder(file.parent, only=named):
+                records[record.path].append(record)
+        return self._texts_beside.get(file.parent, {}).get(file.name) or [Record(file.name, file.stem)]
 
 
 def transcribed_utterances(sources: Sources) -> Utterances:

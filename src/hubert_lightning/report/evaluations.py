@@ -68,6 +68,8 @@ def probe_section(run: Run, stage: Stage) -> str:
         f"SUPERB's probe for the task {stage.facts['probe']}, on a frozen encoder. A line or a row is one learning "
         "rate, and rows and weights are from its best validation. Layer 0 is the first layer's input."
     )
+    if unscored := max((row.get("unscored", 0) for row in rows), default=0):
+        about += f" {unscored:,} validation utterances are not scored, for want of a label that the probe knows."
     if not stage.settings["model"]["normalize_layers"]:
         about += " The layers are not normalised, so one with small values needs more weight to count as much."
     return page.section(f"Probe: {stage.part}", about, [page.table(marked, PROBE_COLUMNS), page.panels(drawn)])
@@ -83,6 +85,8 @@ def _score(result: dict[str, Any]) -> Section:
         about = (
             f"The language model has a weight of {result['lm_weight']:g} and a word score of {result['word_score']:g}."
         )
+    if shared := result.get("also_tuned_on"):
+        about += f" They were tuned on {shared:,} of these very utterances, so the scores are too good."
     if len(rows) > MAX_GROUPS:
         about += f" These are the first {MAX_GROUPS} rows, and its result.json has the others."
     parts = [page.table(shown[:MAX_GROUPS], ERROR_COLUMNS)]

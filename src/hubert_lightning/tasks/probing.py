@@ -104,7 +104,11 @@ class Probing(Task, ABC):
         for number, rate in enumerate(self.rates):
             row: dict[str, Any] = {"learning_rate": rate}
             if kept := self.kept.get(number):
-                row |= kept["scores"] | {"step": kept["step"]}
+                row |= (
+                    kept["scores"]
+                    | {"step": kept["step"]}
+                    | ({"unscored": kept["unscored"]} if kept["unscored"] else {})
+                )
                 row["layer_weights"] = self.network.best[number].layer_weights.tolist()  # type: ignore[operator]
             rows.append(row | {"skipped_updates": skips[number], "best": number == chosen})
         return rows
@@ -174,7 +178,8 @@ class Probing(Task, ABC):
 
     def evaluation_metrics(self, sums: Sums) -> dict[str, float]:
         if self._is_fitting and not self.trainer.sanity_checking:
-            self._keep_best(self._by_rate(sums))
+            utterances = sum(map(len, self.data.corpora["valid"]))
+            self._keep_best(self._by_rate(sums), unscored=utterances - int(sums["count"]))
         return {}
 
     def on_validation_end(self) -> None:
@@ -205,9 +210,9 @@ class Probing(Task, ABC):
     def _chosen(self) -> int | None:
         return min(self.kept, key=lambda number: self._rank(self.kept[number]["scores"]), default=None)
 
-    def _keep_best(self, by_rate: list[Scores]) -> None:
+    def _keep_best(self, by_rate: list[Scores], unscored: int) -> None:
         for number, scores in enumerate(by_rate):
             to_beat = self._rank(self.kept[number]["scores"]) if number in self.kept else (math.inf,)
             if self._rank(scores) < to_beat:
-                self.kept[number] = {"step": self.global_step, "scores": scores}
+                self.kept[number] = {"step": self.global_step, "scores": scores, "unscored": unscored}
                 self.network.best[number].load_state_dict(self.network.probes[number].state_dict())

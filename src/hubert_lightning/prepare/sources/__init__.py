@@ -40,7 +40,7 @@ def _open_file(path: Path) -> Listing:
     if is_table(name):
         return rooted(folder, read_tables(folder, [name]))
     if is_audio(name):
-        return Listing(folder, iter([Record(name, stem(name))]))
+        return Listing(folder, read_folder(folder, only=[name]))
     if suffix in (".jsonl", ".ndjson", ".json"):
         kind = lhotse_kind(path)
         return rooted(folder, read_lhotse(path, kind) if kind else read_json_lines(path))

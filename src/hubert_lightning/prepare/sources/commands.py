@@ -68,6 +68,11 @@ def read_command(command: str) -> Decoded:
     return path, channels
 
 
+def mixes_down(command: str) -> bool:
+    """Whether a command that `read_command` accepts makes one channel of all."""
+    return command.endswith("|") and bool(re.search(r"\s(-ac|-c|--channels|channels) *1\b|\sremix +-", command))
+
+
 def _read_stage(words: list[str]) -> Decoded:
     program = stem(words[0]) if words else "nothing"
     if program not in FLAGS:

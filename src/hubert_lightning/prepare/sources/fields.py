@@ -18,7 +18,7 @@ NAMES = {
     "text": "text sentence transcript transcription wrd",
     "speaker": "speaker speakerid spk spkid clientid",
     "language": "language lang locale",
-    "start": "start starttime begin offset",
+    "start": "start starttime begin begintime onset offset",
     "end": "end endtime stop",
     "duration": "duration",
     "channel": "channel channelselector",
@@ -49,8 +49,12 @@ def match_fields(names: tuple[str, ...]) -> dict[str, int]:
     """The place of each field among a manifest's column names. Raises a ValueError that completes "line N ..."."""
     plain = [plain_name(name) for name in names]
     for name, typed in zip(plain, names, strict=True):
-        if name not in FIELDS and re.fullmatch(r"(start|end|offset)(time|at)?(m?s|secs?|seconds|samples?|frame)", name):
+        if name not in FIELDS and re.fullmatch(
+            r"(start|begin|onset|end|offset)(time|at)?(m?s|secs?|seconds|samples?|frame)", name
+        ):
             raise ValueError(f"has the column {typed!r}. Name the times `start` and `end`, and give them in seconds.")
+    if "onset" in plain:  # phoneticians' offset is the end, where NeMo's is the start
+        plain = ["end" if name == "offset" else name for name in plain]
     places = {}
     for field in NAMES:
         found = [place for place, name in enumerate(plain) if name == field]
@@ -60,6 +64,10 @@ def match_fields(names: tuple[str, ...]) -> dict[str, int]:
             raise ValueError(f"has {both}, which may each be the {field}. Name just one of them `{field}`.")
         if found:
             places[field] = found[0]
+    if "start" not in places and ("end" in places or "duration" in places):
+        for name, typed in zip(plain, names, strict=True):
+            if re.search(r"start|begin|onset|^from$", name):
+                raise ValueError(f"has the column {typed!r}. If it is when the utterance starts, name it `start`.")
     return places
 
 
@@ -122,7 +130,8 @@ def _parse_duration(value: str) -> tuple[float, float] | None:
     """Its seconds, and how far it may have been rounded. Zero, -1, `unknown` and the like leave the file whole."""
     if value.startswith("-") or not is_number(value) or not (seconds := parse_seconds(value)):
         return None
-    return seconds, 1.0 if value.isdecimal() else LEAST_ROUNDING_SECONDS
+    # A table of rounded seconds may have them written as 4.0.
+    return seconds, 1.0 if re.fullmatch(r"\d+([.,]0)?", value) else LEAST_ROUNDING_SECONDS
 
 
 def parse_channels(value: str) -> tuple[int, ...]:
@@ -142,9 +151,9 @@ def parse_channels(value: str) -> tuple[int, ...]:
     )
 
 
-def parse_side(value: str) -> tuple[int, ...]:
-    """A channel as NIST's files name it: A or 1, B or 2."""
-    return (int(value) - 1,) if re.fullmatch(r"[1-9]\d?", value) else parse_channels(value)
+def parse_side(value: str, from_zero: bool = False) -> tuple[int, ...]:
+    """A channel as NIST's files name it: A or 1, B or 2. A file that has a channel 0 counts `from_zero`."""
+    return (int(value) - 1,) if re.fullmatch(r"[1-9]\d?", value) and not from_zero else parse_channels(value)
 
 
 def with_own_channel(record: Record, root: Path, value: str | None) -> Record:

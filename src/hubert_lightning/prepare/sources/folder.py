@@ -57,7 +57,8 @@ def _pass_over(folder: Path, reason: str | None) -> None:
     log.warning("Passing over %s: %s.", folder, reason)
 
 
-def read_folder(root: Path) -> Iterator[Record]:
+def read_folder(root: Path, only: list[str] | None = None) -> Iterator[Record]:
+    """With `only`, just those files at its top, each with the transcript or the turns that it has there."""
     listed: dict[str, list[Record]] = defaultdict(list)  # by metadata files, and not yet met
     unread = UnreadFiles()
     has_metadata, unlisted = False, []
@@ -69,14 +70,18 @@ def read_folder(root: Path) -> Iterator[Record]:
                 transcripts.unread.discard(name)
                 for record in rows:
                     path = posixpath.normpath(posixpath.join(folder, record.path))
+                    for absolute in (root.absolute(), root.resolve()) if path.startswith("/") else ():
+                        path = path.removeprefix(f"{absolute}/")
                     listed[plain_file_name(path)].append(record._replace(path=path))
-        for name in filter(is_audio, names):
+        for name in filter(is_audio, names) if only is None else only:
             if has_metadata and (own := listed.pop(plain_file_name(folder + name), None)):
                 yield from (record._replace(path=folder + name) for record in own)
                 continue
             if has_metadata:
                 unlisted.append(folder + name)
             yield from transcripts.records(name)
+        if only is not None:
+            return
         unread.add(folder, sorted(transcripts.unread))
     for records in listed.values():  # their files are elsewhere, or missing
         yield from records

@@ -72,6 +72,7 @@ class Columns:
         self.audio = _audio_column(schema)
         """The column of embedded files. Without one, the table is a manifest."""
         names = with_text_named(schema.names)
+        self._times = [name for name in names if FIELDS.get(plain_name(name)) in ("start", "end")]
         if self.audio:
             names = [name if FIELDS.get(plain_name(name)) in EMBEDDED_FIELDS else "" for name in names]
         places = match_fields(tuple(names))
@@ -81,6 +82,15 @@ class Columns:
         unread.update(dict.fromkeys(name for name in unread_names(schema.names, places) if name != self.audio))
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         self._features = described.get("info", {}).get("features", {})
+
+    def with_path(self, row: dict[str, str], path: str) -> dict[str, str]:
+        """For a row whose audio is only named. Any times may lie in that file, or say where it was cut from."""
+        if self._times:
+            raise ValueError(
+                f"names its audio in {self.audio}, and has the column {self._times[0]}. If that is a time in those "
+                "files, put their paths in a column of text. If they are cut already, remove it."
+            )
+        return row | {"path": path}
 
     def rows(self, table: "pyarrow.Table | pyarrow.RecordBatch") -> list[dict[str, str]]:
         rows: list[dict[str, str]] = [{} for _ in range(table.num_rows)]
@@ -141,7 +151,7 @@ def _read_parquet(root: Path, name: str, unread: dict[str, None]) -> Iterator[Re
             paths = table.flatten()[file_names[0]].to_pylist() if file_names else [None] * len(rows)
             for row, path, embedded in zip(rows, paths, is_embedded, strict=True):
                 if path and not embedded:
-                    yield _named_file(name, row | {"path": path})
+                    yield _named_file(name, columns.with_path(row, path))
                 else:
                     yield _embedded(root, name, number, row, path, cell=(leaf, group, number, size))
                 number += 1
@@ -166,7 +176,7 @@ def _read_arrow(root: Path, name: str, unread: dict[str, None]) -> Iterator[Reco
                 data, paths = parts["bytes"], parts["path"].to_pylist() if "path" in parts else paths
             for row, path, span in zip(rows, paths, _spans(data, whole), strict=True):
                 if path and not span[1]:
-                    yield _named_file(name, row | {"path": path})
+                    yield _named_file(name, columns.with_path(row, path))
                 else:
                     yield _embedded(root, name, number, row, path, span=span)
                 number += 1

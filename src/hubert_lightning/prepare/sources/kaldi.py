@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.prepare.sources.commands import Decoded, read_command
+from hubert_lightning.prepare.sources.commands import Decoded, mixes_down, read_command
 from hubert_lightning.prepare.sources.fields import parse_channels, parse_side
 from hubert_lightning.prepare.sources.record import Listing, Record, is_audio, is_litter, name_unread, read_header
 from hubert_lightning.prepare.sources.roots import find_root
@@ -24,7 +24,8 @@ def open_kaldi(scp: Path) -> Listing:
     root = find_root(folder, [path for path, _ in recordings.values()])
     names = sorted(file.name for file in folder.iterdir() if file.is_file() and file != scp)
     name_unread("Files", folder, (n for n in names if not (n in READ + DERIVED or is_audio(n) or is_litter(n))))
-    _take_sides(folder / "reco2file_and_channel", recordings, root)
+    mixed = {composed(id_) for id_, entry in entries.items() if mixes_down(entry)}
+    _take_sides(folder / "reco2file_and_channel", recordings, mixed, root)
     return Listing(root, _records(folder, list(entries), recordings))
 
 
@@ -42,14 +43,16 @@ def _read_entry(scp: Path, id_: str, entry: str) -> Decoded:
     return entry, ()
 
 
-def _take_sides(table: Path, recordings: dict[str, Decoded], root: Path) -> None:
+def _take_sides(table: Path, recordings: dict[str, Decoded], mixed: set[str], root: Path) -> None:
     """A side is a channel where wav.scp gives the whole of a two-channel file."""
     header = lru_cache(maxsize=1)(read_header)
-    for id_, line in _read_table(table).items():
+    sides = {id_: line.split()[-1] for id_, line in _read_table(table).items() if line and id_ not in mixed}
+    from_zero = "0" in sides.values()
+    for id_, side in sides.items():
         path, channels = recordings.get(id_, ("", ()))
-        if path and line and not channels and header(root / path).num_channels > 1:
+        if path and not channels and header(root / path).num_channels > 1:
             try:
-                recordings[id_] = path, parse_side(line.split()[-1])
+                recordings[id_] = path, parse_side(side, from_zero)
             except ValueError as error:
                 raise UserError(f"In {table}, {id_} {error}") from None
 

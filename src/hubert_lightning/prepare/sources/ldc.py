@@ -11,7 +11,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -109,6 +109,8 @@ def read_turns(path: Path) -> list[Turn]:
     parse: Callable[[str, Path], Turn | None] = _call_turn
     for suffix, parser in zip(TURN_SUFFIXES, (_stm_turn, _tdf_turn, _switchboard_turn), strict=True):
         parse = parser if name.endswith(suffix) else parse
+    if parse is _stm_turn and any(re.match(r"\s*[^;#\s]\S*\s+0\s", line) for _, line in read_lines(path)):
+        parse = partial(_stm_turn, from_zero=True)
     turns: list[Turn] = []
     for number, line in read_lines(path):
         if not line.strip(DELIMITERS + " ") or line.lstrip(' "').startswith((";;", "#")):
@@ -129,12 +131,13 @@ def read_turns(path: Path) -> list[Turn]:
     return [turn for turn in spoken if turn.end > turn.start]
 
 
-def _stm_turn(line: str, path: Path) -> Turn | None:
+def _stm_turn(line: str, path: Path, from_zero: bool = False) -> Turn | None:
     words = line.split(maxsplit=5)
     if len(words) < 5 or not any(map(is_number, words[3:5])):
         return None
     text = re.sub(r"^<[^<>\s]*,[^<>\s]*>|^<(NA|[oO])>", "", "".join(words[5:]))  # labels, but not a word such as <unk>
-    return Turn(words[0], parse_side(words[1]), words[2], parse_seconds(words[3]), parse_seconds(words[4]), text)
+    side = parse_side(words[1], from_zero)
+    return Turn(words[0], side, words[2], parse_seconds(words[3]), parse_seconds(words[4]), text)
 
 
 def _tdf_turn(line: str, path: Path) -> Turn | None:

@@ -1,6 +1,7 @@
 """LJSpeech's metadata.csv and the lists modelled on it: no header, and each row a clip's name and then its text."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -70,9 +71,17 @@ def _judge_columns(rows: list[list[str]], width: int) -> tuple[list[int], int | 
     texts, speaker = [], None
     for place, column in columns.items():
         if lengths[place] >= max(lengths.values()) / 2:
-            texts.append(place)
+            if not (
+                texts and _is_latin(column) and not _is_latin(columns[texts[-1]])
+            ):  # a translation or a romanisation
+                texts.append(place)
         elif len(set(column)) == len(column) and any(" " in cell for cell in column):  # speakers' full names repeat
             texts.insert(0, place)
         elif not any(re.fullmatch(r"\d+[.,]\d+", cell) for cell in column):  # not a duration
             speaker = speaker or place
     return texts, speaker
+
+
+def _is_latin(column: list[str]) -> bool:
+    letters = [each for cell in column for each in cell if each.isalpha()]
+    return 2 * sum(unicodedata.name(each, "").startswith("LATIN") for each in letters) >= len(letters)

@@ -15,7 +15,7 @@ TRIED_PATHS = 100
 
 
 def find_root(folder: Path, paths: list[str], inside: str = "") -> Path:
-    """Whichever holds the most of the files: the listing's folder, one above it, or the working directory.
+    """The nearest that holds most of the files: the listing's folder, one above it, or the working directory.
 
     Other toolkits' paths start from where their recipe is run, and their listings do not say where that was.
     """
@@ -24,16 +24,16 @@ def find_root(folder: Path, paths: list[str], inside: str = "") -> Path:
     bases = [folder, *folder.resolve().parents, Path.cwd(), Path(os.environ.get("PWD", "."))]
     best, most = folder / inside, 0
     for root in (base / inside for base in bases):
-        if most == len(relative):
+        if 2 * most > len(relative) or not relative:  # one further off may be another copy, such as the clean one
             break
         if (found := sum(find_file(root / path) is not None for path in relative)) > most:
             best, most = root, found
+    if best != folder / inside:
+        log.info("The listed files are not in %s, and are read from %s", folder / inside, best)
     return best
 
 
 def rooted(folder: Path, records: Iterator[Record], inside: str = "") -> Listing:
     first = list(islice(records, TRIED_PATHS))
     root = find_root(folder, [record.path for record in first], inside)
-    if root != folder / inside:
-        log.info("The listed files are not in %s, and are read from %s", folder / inside, root)
     return Listing(root, chain(first, records))

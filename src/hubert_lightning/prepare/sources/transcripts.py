@@ -97,7 +97,12 @@ class Transcripts:
     def _are_times(self, lines: list[re.Match[str]], name: str) -> bool:
         """TIMIT, HTK and Audacity start each line with two times, but a transcript may also start with two numbers."""
         times = [float(time) for line in lines for time in (line[1], line[2])]
-        if any(later < earlier for earlier, later in pairwise(times)):
+        starts, ends = times[::2], times[1::2]
+        if any(end < start for start, end in zip(starts, ends, strict=True)):
+            return False
+        if all(re.match(r"\d+\.\d+\t\d+\.\d+\t", line[0]) for line in lines):  # Audacity's, which may overlap
+            return True
+        if any(later < earlier for earlier, later in pairwise(starts)):
             return False
         if len(lines) > 1:
             return times[-1] > LEAST_SAMPLES or "." in lines[-1][2]
