@@ -13,7 +13,7 @@ from hubert_lightning.prepare.sources.ldc import lists_turns, open_turns
 from hubert_lightning.prepare.sources.lhotse import MANIFEST_NAME, lhotse_kind, read_lhotse
 from hubert_lightning.prepare.sources.ljspeech import read_ljspeech
 from hubert_lightning.prepare.sources.manifests import find_header, read_json_lines, read_table
-from hubert_lightning.prepare.sources.record import Listing, Record, is_audio, stem
+from hubert_lightning.prepare.sources.record import Listing, is_audio, stem
 from hubert_lightning.prepare.sources.roots import rooted
 from hubert_lightning.prepare.sources.tars import TAR_SUFFIXES, read_tars
 from hubert_lightning.system.names import find_file
