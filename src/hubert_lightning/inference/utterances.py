@@ -213,9 +213,9 @@ class Utterances:
             named = [
                 name for name in self._named_files[file.parent] if is_audio(name) and (file.parent / name).is_file()
             ]
-            self._texts_beside[file.parent] = records = defaultdict(list)
+            records = self._texts_beside[file.parent] = {}
             for record in read_folder(file.parent, only=named):
-                records[record.path].append(record)
+                records.setdefault(record.path, []).append(record)
         return self._texts_beside.get(file.parent, {}).get(file.name) or [Record(file.name, file.stem)]
 
 

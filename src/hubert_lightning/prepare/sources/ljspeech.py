@@ -68,7 +68,8 @@ def _judge_columns(rows: list[list[str]], width: int) -> tuple[list[int], int | 
     """The places of the texts, of which the last is the normalised one, and of any speaker."""
     columns = {place: [row[place] for row in rows if place < len(row)] for place in range(1, width)}
     lengths = {place: sum(map(len, column)) / len(column) for place, column in columns.items()}
-    texts, speaker = [], None
+    texts: list[int] = []
+    speaker = None
     for place, column in columns.items():
         if lengths[place] >= max(lengths.values()) / 2:
             if not (
