@@ -66,7 +66,7 @@ def main(
         if not (folder / "identical").exists():
             packs = features.extractor(CPU, "auto")(each.clip(features.input_spec) for each in utterances)
             vectors = [own.clone() for pack in packs for own in pack.split()]
-            centroids, _ = KMeans(100, iterations=5).fit(torch.cat(vectors), CPU)
+            centroids = KMeans(100, iterations=5).fit(torch.cat(vectors), CPU)
             for distance, parts in (
                 ("angular", vectors),
                 ("identical", [nearest(x, centroids)[:, None] for x in vectors]),

@@ -71,7 +71,7 @@ LAYOUTS = {
     "a translation in the last column": (
         "transcript.txt",
         {"1/a.wav": A, "transcript.txt": "1/a.wav|하나 둘 셋 넷|하나 둘 셋 넷|2.3|One, two, three.\n"},
-        {"1/a": ("하나 둘 셋 넷", "A")},
+        {"a": ("하나 둘 셋 넷", "A")},
     ),
     "TDF": (
         ".",

@@ -90,7 +90,7 @@ def starts(tones, talking, tmp_path_factory):
     """By task, settings under which as many others as possible apply."""
     folder, rng = tmp_path_factory.mktemp("starts"), np.random.default_rng(0)
     letters = [rng.integers(4, size=rng.integers(2, 5)) for _ in range(8)]
-    spoken = write_corpus(folder / "spoken", [[tone_audio(n.repeat(12), rng) for n in letters]], ["ab cd"] * 8)
+    spoken = write_corpus(folder / "spoken", [[tone_audio(n.repeat(12), rng) for n in letters]], ["Aa, cd"] * 8)
     seen = prepare(talking / "valid.tsv", folder / "seen", video=True, workers=1)
     labels = write_labels(
         folder / "labels", seen.location, [np.arange(n) % 4 for n in count_frames(seen.num_samples)], 4

@@ -18,6 +18,7 @@ from hubert_lightning.frames import count_frames
 from hubert_lightning.kernels import checks
 from hubert_lightning.units import features, kmeans
 from hubert_lightning.units.codebook import Codebook, nearest
+from hubert_lightning.units.features import of_signal
 from hubert_lightning.units.kmeans import KMeans, Search
 from hubert_lightning.units.label import label
 from hubert_lightning.units.sample import draw
@@ -39,9 +40,9 @@ def noise(tmp_path_factory):
 
 
 def test_every_frame_asked_for_is_used_and_only_those_are_computed(noise, tmp_path, monkeypatch):
-    searched, computed, search, mfcc = [], [], Search.__call__, features.mfcc
+    searched, computed, search, mfcc = [], [], Search.__call__, of_signal.mfcc
     monkeypatch.setattr(Search, "__call__", lambda *given: searched.append(len(given[1])) or search(*given))
-    monkeypatch.setattr(features, "mfcc", lambda pack: computed.extend(pack.num_samples) or mfcc(pack))
+    monkeypatch.setattr(of_signal, "mfcc", lambda pack: computed.extend(pack.num_samples) or mfcc(pack))
     fit = hubert("cluster", noise, tmp_path / "codebook", "--clusters", 10, "--sample", 50_000 / 180_000, "--json").json
     assert (fit["frames"], fit["held_out_frames"], fit["device"]) == (50_000, 2_500, "cpu")
     assert searched == [50_000] * 25

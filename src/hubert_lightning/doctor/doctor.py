@@ -77,7 +77,7 @@ def _faiss(device: torch.device) -> str:
     on_gpu = device.type == "cuda"
     if on_gpu and not searches_on(device):
         raise RuntimeError(f"{faults['FAISS', device]}, so clustering would run on the CPU")
-    centroids, _ = KMeans(4).fit(torch.eye(4, device=device).repeat_interleave(50, 0), device)
+    centroids = KMeans(4).fit(torch.eye(4, device=device).repeat_interleave(50, 0), device)
     if centroids.round().sum(0).tolist() != [1] * 4:
         raise RuntimeError("k-means misses four plain clusters")
     return "it searches on the GPU as torch does" if on_gpu else "on the CPU; there is no GPU here"

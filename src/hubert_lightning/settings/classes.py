@@ -28,7 +28,7 @@ from hubert_lightning.settings.reading import one_line_errors
 Choice = str | dict[str, Any]
 """A short name, a class path such as `mine.Mine`, or `{class_path: either of those, init_args: its options}`."""
 
-CHOICE_SETTINGS = ("task", "mixing", "frontend", "optimizer", "scheduler", "features", "quantizer", "class_path")
+CHOICE_SETTINGS = ("task", "mixing", "frontend", "optimizer", "scheduler", "features", "quantizer")
 FILE_SUFFIXES = ("ckpt", "pt", "pth", "bin", "safetensors")
 # Ranks, stages and SLURM jobs learn from these what the user has had imported, and from which folders.
 MODULES_VARIABLE, FOLDERS_VARIABLE = "HUBERT_IMPORT", "HUBERT_IMPORT_PATH"
@@ -196,22 +196,25 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def class_paths(settings: Any, name: str = "") -> Iterator[str]:
-    """Every class path among nested settings."""
+def class_paths(settings: Any, name: str = "", within: str = "") -> Iterator[tuple[str, bool]]:
+    """Every class path among nested settings, and whether it is chosen at a seam, as a callback is not."""
     if isinstance(settings, Mapping):
         for key, value in settings.items():
-            yield from class_paths(value, key)
+            yield from class_paths(value, key, name)
     elif isinstance(settings, list):
         for value in settings:
-            yield from class_paths(value, name)
-    elif name in CHOICE_SETTINGS and isinstance(settings, str) and is_class_path(settings):
-        yield settings
+            yield from class_paths(value, name, within)
+    elif name in (*CHOICE_SETTINGS, "class_path") and isinstance(settings, str) and is_class_path(settings):
+        yield settings, name != "class_path" or within in CHOICE_SETTINGS
 
 
 def import_named(settings: Any, beside: Path = Path()) -> None:
     """Import the classes that the user's own settings name. `beside` is the folder of their file."""
-    for path in class_paths(settings):
-        import_code(path.rpartition(".")[0], beside)
+    for path, is_at_seam in class_paths(settings):
+        if is_at_seam:
+            import_code(path.rpartition(".")[0], beside)
+        else:  # jsonargparse imports it, in the one stage that needs it
+            _search_for(path, beside)
 
 
 def import_code(name: str, beside: Path = Path()) -> None:
@@ -223,10 +226,7 @@ def import_code(name: str, beside: Path = Path()) -> None:
         wanted: Path | None = (beside / f"{name}.py").resolve()
     else:
         wanted = None
-    top = name.partition(".")[0]
-    folders = (folder.resolve() for folder in (beside, Path()))
-    if folder := next((each for each in folders if (each / f"{top}.py").exists() or (each / top).is_dir()), None):
-        _search_in(str(folder))
+    _search_for(name, beside)
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -256,6 +256,15 @@ def import_variables() -> dict[str, str]:
 def imported_files() -> list[Path]:
     modules = [sys.modules.get(name) for name in _listed(MODULES_VARIABLE)]
     return [Path(module.__file__) for module in modules if module and module.__file__]
+
+
+def _search_for(module: str, beside: Path) -> None:
+    """A job may not inherit PYTHONPATH, so a folder of that is noted too."""
+    top = module.partition(".")[0]
+    for folder in (beside, Path(), *map(Path, _listed("PYTHONPATH"))):
+        if (folder / f"{top}.py").exists() or (folder / top).is_dir():
+            _search_in(str(folder.resolve()))
+            return
 
 
 def _search_in(folder: str) -> None:

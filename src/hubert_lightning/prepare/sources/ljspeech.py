@@ -23,7 +23,7 @@ def read_ljspeech(path: Path) -> Iterator[Record] | None:
             if not rest:
                 continue
             if delimiter == "|" and is_audio(name):
-                in_wavs = find_file(path.parent / "wavs" / name)
+                in_wavs = not name.startswith("/") and find_file(path.parent / "wavs" / name)
                 return _records(path, number, delimiter, "wavs/{}" if in_wavs else "{}")
             clips = (*CLIPS, "{}.wav") if delimiter == "|" else CLIPS
             if clip := next((clip for clip in clips if find_file(path.parent / clip.format(name))), None):
