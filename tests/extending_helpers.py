@@ -1,9 +1,10 @@
 """A researcher's own classes, one for each seam."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from support import TINY
+from support import TINY, fit_arguments, hubert
 from torch import nn
 
 from hubert_lightning import EncoderConfig, Features, Frontend, MaskedPrediction, Quantizer, UnitData
@@ -50,3 +51,26 @@ class Fixed(MaskedPrediction):
 
     def __init__(self, rate=0.001):
         super().__init__(encoder=EncoderConfig(**TINY), learning_rate=rate)
+
+
+# Settings of `hubert fit` for the methods beyond HuBERT. Those of examples/ need it among the imports.
+ONLINE = {"codebooks": 2, "codewords": 8, "restart_codewords": True}
+OTHER_METHODS = {
+    "SpidR": {"task": "online", "model": ONLINE | {"encoder": {"position_layers": 2, "position_kernel": 19}}},
+    "DinoSR": {"task": "online", "model": ONLINE | {"heads": "last"}},
+    "WavLM and MFCC": {
+        "task": "online",
+        "model": ONLINE | {"heads": "last", "encoder": {"mixing": "wavlm", "frontend": "mfcc", "frontend_width": 26}},
+    },
+    "BEST-RQ and Conformer": {
+        "task": "best_rq.BestRq",
+        "model": {"codes": 16, "encoder": {"frontend": "filterbank", "mixing": "conformer.Conformer"}},
+    },
+}
+EXAMPLES = [f"--import={Path(__file__).parents[1] / 'examples' / name}" for name in ("best_rq.py", "conformer.py")]
+
+
+def fit_method(name, tones, folder, trainer):
+    data = {split: tones[split] for split in ("train", "valid")}
+    settings = {"trainer": {"precision": "bf16-mixed", **trainer}, "data": {"workers": 0}}
+    return hubert(*fit_arguments(data, folder, OTHER_METHODS[name], settings), *EXAMPLES)

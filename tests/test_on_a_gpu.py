@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from extending_helpers import OTHER_METHODS, fit_method
 from spies import notes
 from support import NO_DROPOUT, fit_arguments, hubert, hubert_process, spy, tone_corpus
 
@@ -138,6 +139,13 @@ def test_k_means_on_the_gpu_is_as_good_as_on_the_cpu(place):
     where = KMeans(100).fitted_on(GPU)
     errors = [held_out_quality(points, each)["held_out_error"] for each in (found, expected)]
     assert where == "cuda" and errors[0] == pytest.approx(errors[1], rel=0.005)
+
+
+@pytest.mark.parametrize("method", OTHER_METHODS)
+def test_the_other_methods_train_without_waiting(tones, tmp_path, method):
+    trainer = {"max_steps": 8, "log_every_n_steps": 100, "devices": 1, "callbacks": [spy("ForbidWaits")]}
+    assert "Going on without" not in fit_method(method, tones, tmp_path, trainer).err
+    assert np.isfinite(read_metrics(tmp_path)[-1]["valid/loss"])
 
 
 def test_labels_are_the_cpus(tones, tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from extending_helpers import OTHER_METHODS, fit_method
 from support import (
     TINY,
     assert_same_weights,
@@ -28,6 +29,7 @@ from hubert_lightning import Encoder, EncoderConfig, Pack, Task, UserError
 from hubert_lightning.media.audio import encode_flac
 from hubert_lightning.runs.stages import Run
 from hubert_lightning.settings.reading import merged
+from hubert_lightning.training.tracking import read_metrics
 from hubert_lightning.units.codebook import read_header
 
 ROOT = Path(__file__).parents[2]
@@ -116,6 +118,17 @@ def test_an_outside_task_and_layer_survive_a_signal_and_two_ranks(tones, home):
     assert "codes=16 (now 8)" in refusal(*fit_arguments(data, "two", settings), "--model.codes=8")
     assert "Continuing" in hubert(*fit_arguments(data, "two", settings)).err
     assert_same_weights(home / "one/model.ckpt", home / "two/model.ckpt", 1e-9)
+
+
+@pytest.mark.parametrize("method", OTHER_METHODS)
+def test_each_method_takes_the_gpus_path_and_nothing_gives_way(tones, tmp_path, monkeypatch, method):
+    forget_the_examples()
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    log = fit_method(method, tones, tmp_path, {"callbacks": [spy("OnStandInGpu")]}).err
+    forget_the_examples()
+    assert "4 at a time" in log and "Going on without" not in log
+    rows = read_metrics(tmp_path)
+    assert np.isfinite(rows[-1]["valid/loss"]) and rows[-2]["train/skipped_updates"] == 0
 
 
 def test_an_outside_layer_keeps_to_each_utterance(home):
