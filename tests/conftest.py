@@ -1,4 +1,5 @@
 import os
+from collections import Counter, defaultdict
 from pathlib import Path
 
 os.environ.update(
@@ -26,7 +27,20 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("it needs a GPU, and `make test-gpu`")
+            pytest.skip("They need a GPU. Run `make test-gpu` on a machine that has one.")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """What was skipped, by reason. So let each reason say what to set or install."""
+    files_by_reason = defaultdict(Counter)
+    for report in terminalreporter.stats.get("skipped", []):
+        _, _, reason = report.longrepr
+        files_by_reason[reason.removeprefix("Skipped: ")][Path(report.fspath).name] += 1
+    if files_by_reason:
+        terminalreporter.section("what was skipped")
+    for reason, files in sorted(files_by_reason.items()):
+        terminalreporter.line(f"{files.total()} skipped. {reason}")
+        terminalreporter.line("    " + ", ".join(f"{name} ({count})" for name, count in sorted(files.items())))
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +62,11 @@ def offline_wandb(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_data():
-    if "HUBERT_TEST_DATA" not in os.environ:
-        pytest.skip("HUBERT_TEST_DATA is not set")
+    """Only for tests whose point is a real recording. The others take `speech` or `speech_corpus`."""
+    if not os.environ.get("HUBERT_TEST_DATA"):
+        pytest.skip(
+            "They need real recordings. Set HUBERT_TEST_DATA to a folder with librispeech/, grid/ and formats/."
+        )
     return Path(os.environ["HUBERT_TEST_DATA"])
 
 
@@ -78,6 +95,23 @@ def speech(tmp_path_factory):
     folder = tmp_path_factory.mktemp("speech") / "speech"
     synthesize(folder, minutes=3)
     return folder
+
+
+@pytest.fixture(scope="session")
+def speech_corpus(speech):
+    """The synthetic training speech as a corpus: transcribed utterances of 2 to 8 s."""
+    from hubert_lightning.prepare.prepare import prepare
+
+    return prepare(speech / "train", speech.with_name("corpus"), workers=1)
+
+
+@pytest.fixture(scope="session")
+def corpora(speech_corpus, request):
+    """For parity checks: the synthetic corpus, and the real one too where there is one."""
+    found = {"synthetic": speech_corpus}
+    if os.environ.get("HUBERT_TEST_DATA"):
+        found["real"] = request.getfixturevalue("real_corpus")
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -56,8 +56,8 @@ def test_spelling_and_reading_are_inverse(text):
     assert vocabulary.decode(path) == tidy(text)
 
 
-def test_librispeech_has_29_classes_and_phones_are_whole(real_corpus):
-    assert len(Vocabulary.of((entry["text"] for entry in real_corpus.metadata()), "characters").symbols) == 29
+def test_english_has_29_classes_and_phones_are_whole():
+    assert len(Vocabulary.of(["THE QUICK BROWN FOX", "JUMPS OVER THE LAZY DOG'S BACK"], "characters").symbols) == 29
     phones = Vocabulary.of(["AH N AH", "SH"], "phones")
     assert phones.symbols == ["", "AH", "N", "SH"] and phones.decode([1, 0, 1, 1, 3]) == "AH AH SH"
 
@@ -182,6 +182,7 @@ def test_features_are_written_by_path(model, tmp_path):
 
 
 def test_a_long_real_recording_is_transcribed_in_windows_with_word_times(real_corpus, tmp_path):
+    assert len(Vocabulary.of((entry["text"] for entry in real_corpus.metadata()), "characters").symbols) == 29
     utterances = list(real_corpus.read(range(np.searchsorted(real_corpus.num_samples.cumsum(), 42 * 16_000) + 1)))
     soundfile.write(tmp_path / "long.flac", np.concatenate([each.audio for each in utterances]), 16_000)
     hubert("ngram", real_corpus.location, tmp_path / "lm.arpa")

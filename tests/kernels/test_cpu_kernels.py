@@ -18,7 +18,7 @@ from hubert_lightning.models.position import PositionTerm
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 FAST_TYPES = [dtype for dtype, is_fast in onednn.FAST_TYPES.items() if is_fast]
-needs_avx512 = pytest.mark.skipif(not FAST_TYPES, reason="this CPU uses plain matrix products")
+needs_avx512 = pytest.mark.skipif(not FAST_TYPES, reason="They need a CPU with AVX-512.")
 
 
 def with_gradients(function, inputs, dtype):

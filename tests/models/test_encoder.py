@@ -236,8 +236,8 @@ def test_features_refuses_what_is_not_a_waveform(waveform):
         Encoder(EncoderConfig(**TINY)).features([waveform])
 
 
-def test_mfcc_and_filterbank_equal_fairseqs_torchaudio_recipe(real_corpus):
-    for utterance in real_corpus.read(range(3)):
+def test_mfcc_and_filterbank_equal_fairseqs_torchaudio_recipe(corpora):
+    for utterance in (each for corpus in corpora.values() for each in corpus.read(range(3))):
         for dtype, tolerance in ((torch.float64, 5e-4), (torch.float32, 2e-3)):  # torchaudio's filters are float32
             audio = torch.from_numpy(utterance.audio).to(dtype)
             cepstra = kaldi.mfcc(audio[None], sample_frequency=16_000, use_energy=False).T

@@ -44,16 +44,16 @@ def test_energies_equal_the_packages_on_a_signal_that_both_rates_can_hold():
     np.testing.assert_allclose(found[: len(expected)], expected, rtol=2e-3)
 
 
-def test_energies_of_real_speech_equal_the_packages(real_corpus):
-    (utterance,) = real_corpus.read(range(1))
-    (found,) = ours.gammatone([torch.from_numpy(utterance.audio)])
-    expected = reference(soxr.resample(utterance.audio, 16_000, 8000))
-    errors = np.abs(found[: len(expected)].numpy() / expected - 1)
-    print(
-        f"Median {np.median(errors):.1e}; largest under 3 kHz {errors[:, :36].max():.1e}, and above {errors.max():.1e}"
-    )
-    assert np.median(errors) < 1e-4 and errors[:, :36].mean() < 2e-4
-    assert errors[:, 36:].mean() < 0.02  # the two low-pass filters differ above 3.6 kHz
+def test_energies_of_speech_equal_the_packages(corpora):
+    for kind, corpus in corpora.items():
+        (utterance,) = corpus.read(range(1))
+        (found,) = ours.gammatone([torch.from_numpy(utterance.audio)])
+        expected = reference(soxr.resample(utterance.audio, 16_000, 8000)).clip(ours.FLOOR ** (1 / 15))
+        errors = np.abs(found[: len(expected)].numpy() / expected - 1)
+        low, high = errors[:, :36], errors[:, 36:]
+        print(f"{kind}: median {np.median(errors):.1e}; largest under 3 kHz {low.max():.1e}, above {high.max():.1e}")
+        assert np.median(errors) < 1e-4 and low.mean() < 2e-4
+        assert high.mean() < 0.02  # the two low-pass filters differ above 3.6 kHz
 
 
 def test_sound_above_four_kilohertz_is_not_heard_and_silence_is_finite():

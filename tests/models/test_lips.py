@@ -2,11 +2,13 @@ import numpy as np
 import padded_av
 import pytest
 import python_speech_features
+import skimage.data
 import skimage.feature
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import NO_DROPOUT, TINY_LIPS, read_audio
+from video_helpers import write_video
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import count_frames
@@ -167,8 +169,11 @@ def test_the_filterbank_equals_python_speech_features(length, silent):
     np.testing.assert_allclose(stacked_filterbank(torch.from_numpy(audio)), expected, rtol=0, atol=1e-7)
 
 
-def test_both_match_on_real_video(real_data):
-    path = real_data / "grid/mouths/bbaf2n.mp4"
+def test_both_match_on_a_compressed_video_of_a_face_with_speech(speech_corpus, tmp_path):
+    (utterance,) = speech_corpus.read(range(1))
+    portrait = skimage.data.astronaut()
+    pictures = [portrait[60 + shift : 156 + shift, 176:272] for shift in range(50)]
+    path = write_video(tmp_path / "clip.mp4", pictures, audio=utterance.audio[:32_000])
     assert_same_hog(np.concatenate(list(stream_mouths(path))))
     audio = read_audio(path)
     expected = python_speech_features.logfbank(audio.astype(float) * 32768)

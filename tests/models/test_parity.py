@@ -154,12 +154,13 @@ def test_gradient_multiplier_scales_the_convolutions_alone():
         assert (gradients[0][name] is None) == ("frontend" in name)
 
 
-def test_loss_curve_follows_the_reference_for_200_steps(real_corpus):
+def test_loss_curve_follows_the_reference_for_200_steps(speech_corpus):
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     clips = [
-        torch.from_numpy(each.audio[8_000 : 8_000 + rng.integers(8_000, 16_000)])
-        for each in real_corpus.read(range(60))
+        torch.from_numpy(each.audio[start : start + rng.integers(8_000, 16_000)])
+        for each in speech_corpus.read(range(30))
+        for start in (0, 16_000)
     ]
     frames = [mfcc_of(clip)[::2] for clip in clips]
     centroids = torch.cat(frames)[rng.choice(sum(map(len, frames)), UNITS, replace=False)]
@@ -191,21 +192,18 @@ def test_loss_curve_follows_the_reference_for_200_steps(real_corpus):
     assert ours[-20:].mean() < 0.8 * ours[:20].mean()
 
 
-def test_trained_layers_agree_on_real_speech(real_corpus):
+def test_trained_layers_agree_on_speech(corpora):
     name = "facebook/wav2vec2-base-960h"
-    short = np.flatnonzero(real_corpus.num_samples < 70_000)[:3]
-    waveforms = [torch.from_numpy(each.audio) for each in real_corpus.read(short)]
-    extractor, reference = (
-        transformers.AutoFeatureExtractor.from_pretrained(name),
-        transformers.AutoModel.from_pretrained(name),
-    )
-    worst = 0
-    for waveform, found in zip(
-        waveforms, hubert_lightning.load(name).features(waveforms, layer=range(1, 13)), strict=True
-    ):
-        with torch.no_grad():
-            inputs = extractor(waveform.numpy(), sampling_rate=16_000, return_tensors="pt")
-            expected = torch.cat(reference(**inputs, output_hidden_states=True).hidden_states[1:])
-        worst = max(worst, ((found - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max())
-    print(f"largest relative error of a layer {worst:.1e}")
-    assert worst < 1e-4
+    encoder, reference = hubert_lightning.load(name), transformers.AutoModel.from_pretrained(name)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    for kind, corpus in corpora.items():
+        short = np.flatnonzero(corpus.num_samples < 70_000)[:3]
+        waveforms = [torch.from_numpy(each.audio) for each in corpus.read(short)]
+        errors = []
+        for waveform, found in zip(waveforms, encoder.features(waveforms, layer=range(1, 13)), strict=True):
+            with torch.no_grad():
+                inputs = extractor(waveform.numpy(), sampling_rate=16_000, return_tensors="pt")
+                expected = torch.cat(reference(**inputs, output_hidden_states=True).hidden_states[1:])
+            errors.append(((found - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max())
+        print(f"largest relative error of a layer on {kind} speech {max(errors):.1e}")
+        assert len(errors) == 3 and max(errors) < 1e-4

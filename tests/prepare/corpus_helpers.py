@@ -7,16 +7,9 @@ from pathlib import Path
 
 import av
 import numpy as np
-import pytest
 import soundfile
 
 from hubert_lightning.prepare.prepare import prepare
-
-
-def real_data(name):
-    if not os.environ.get("HUBERT_TEST_DATA"):
-        pytest.skip("HUBERT_TEST_DATA is not set")
-    return Path(os.environ["HUBERT_TEST_DATA"], name)
 
 
 def chirp(seconds, rate=16000, pitch=200):

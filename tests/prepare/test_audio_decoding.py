@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
-from corpus_helpers import chirp, real_data, similarity, write_audio, write_with_ffmpeg
+from corpus_helpers import chirp, similarity, write_audio, write_with_ffmpeg
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import read_audio
@@ -25,8 +25,8 @@ def encode(folder, suffix, seconds):
     return write_audio(path, audio, 48000)
 
 
-def test_real_files_have_their_stated_lengths_and_signals():
-    folder = real_data("formats")
+def test_real_files_have_their_stated_lengths_and_signals(real_data):
+    folder = real_data / "formats"
     rows = re.findall(r"^\| (\S+) \| \d+ \|.* ([\d.]+) s\b", (folder / "SOURCE.md").read_text(), re.MULTILINE)
     assert len(rows) == 28
     for name, seconds in rows:
@@ -41,14 +41,14 @@ def test_real_files_have_their_stated_lengths_and_signals():
             assert similarity(audio, soxr.resample(whole.mean(axis=1), rate, 16000)) > 0.9999, name
 
 
-def test_encodings_of_one_real_recording_agree():
-    folder = real_data("formats")
+def test_encodings_of_one_real_recording_agree(real_data):
+    folder = real_data / "formats"
     first, *others = map(read_audio, sorted(folder.glob("speech_recognition/audio-*")))
     assert len(others) == 6
     assert all(similarity(first, other) > 0.98 for other in others)
     flac, m4a = read_audio(folder / "whisper/jfk.flac"), read_audio(folder / "WhisperKit/jfk_441khz.m4a")
     assert similarity(flac[:175000], m4a[:175000]) > 0.98
-    assert len(read_audio(real_data("grid/mouths/bbaf2n.mp4"))) == pytest.approx(47647, abs=16)
+    assert len(read_audio(real_data / "grid/mouths/bbaf2n.mp4")) == pytest.approx(47647, abs=16)
 
 
 @pytest.mark.parametrize("suffix", SNDFILE + list(FFMPEG))

@@ -8,9 +8,11 @@ from itertools import islice
 import av
 import numpy as np
 import pytest
+import skimage.data
 from corpus_helpers import reasons
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.cbook import get_sample_data
 from PIL import Image
 from video_helpers import distance, mouths_of, numbered, videos, write_video
 
@@ -24,6 +26,15 @@ from hubert_lightning.prepare.prepare import prepare
 def face(real_data, name="bbaf2n", count=1):
     with av.open(str(real_data / f"grid/faces/{name}.mpg")) as container:
         return [frame.to_ndarray(format="rgb24") for frame in islice(container.decode(video=0), count)]
+
+
+@pytest.fixture(scope="module")
+def portraits():
+    """The photographs that come with scikit-image and matplotlib, framed as GRID's speakers are."""
+    with get_sample_data("grace_hopper.jpg") as file:
+        second = Image.open(file).crop((-80, 0, 595, 540))
+    first = Image.fromarray(skimage.data.astronaut()).crop((75, 0, 375, 240))
+    return [np.asarray(each.resize((360, 288))) for each in (first, second)]
 
 
 def crops_of(pictures):
@@ -47,16 +58,16 @@ def test_every_grid_speakers_mouth_is_in_the_middle(real_data):
 @pytest.mark.parametrize(
     ("degrees", "scale", "canvas"), [(20, 1, (400, 400)), (0, 3, (1080, 900)), (0, 0.7, (960, 540))]
 )
-def test_tilt_size_and_place_are_undone(real_data, degrees, scale, canvas):
-    (picture,) = face(real_data)
+def test_tilt_size_and_place_are_undone(portraits, degrees, scale, canvas):
+    picture = portraits[0]
     moved = Image.new("RGB", canvas)
     size = round(360 * scale), round(288 * scale)
     moved.paste(Image.fromarray(picture).resize(size).rotate(degrees, Image.Resampling.BICUBIC), (0, 30))
     assert distance(crops_of([np.asarray(moved)] * 2)[0], crops_of([picture] * 2)[0]) < 6
 
 
-def test_one_face_is_followed_through_a_gap_in_company(real_data):
-    first, second = face(real_data)[0], face(real_data, "swiz3n")[0]
+def test_one_face_is_followed_through_a_gap_in_company(portraits):
+    first, second = portraits
     smaller = np.asarray(Image.fromarray(second).resize((288, 230)).crop((0, 0, 360, 288)))
     both, hidden = np.hstack([smaller, first]), np.hstack([second, np.zeros_like(first)])
     crops, seen = crops_of([both] * 3 + [hidden] * 3 + [np.hstack([second, first])] * 3)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from corpus_helpers import by_id, real_data, reasons, write_audio
+from corpus_helpers import by_id, reasons, write_audio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TINY_RECIPE, hubert, refusal
@@ -54,10 +54,10 @@ def field(tmp_path, sentence):
     return tmp_path / "audio"
 
 
-def test_real_speech_is_kept_and_the_rest_is_dropped(tmp_path):
+def test_real_speech_is_kept_and_the_rest_is_dropped(real_data, tmp_path):
     """It is long enough to be shared among shards in sections."""
-    alignments = read_alignments(real_data("librispeech/valid.phones.ctm"))
-    files = [file for file in sorted(real_data("librispeech/valid").rglob("*.flac")) if file.stem in alignments.spans]
+    alignments = read_alignments(real_data / "librispeech/valid.phones.ctm")
+    files = [file for file in sorted(real_data.glob("librispeech/valid/**/*.flac")) if file.stem in alignments.spans]
     is_spoken, parts, spoken = np.array([phone != "SIL" for phone in alignments.phones] + [False]), [], []
     for number, file in enumerate(files[::12]):
         audio = soundfile.read(file)[0]

@@ -161,11 +161,9 @@ def test_mistakes_are_named(tones, tmp_path):
     assert "not a codebook" in refusal("label", tones["train"], f"{tones['train']}/corpus.json", tmp_path / "labels")
 
 
-def test_units_of_a_file_equal_its_stored_labels_whatever_its_neighbours(real_data, tmp_path):
+def test_units_of_a_file_equal_its_stored_labels_whatever_its_neighbours(speech, tmp_path):
     (tmp_path / "audio").mkdir()
-    for path in sorted((real_data / "librispeech" / "valid").rglob("*.flac"), key=lambda path: path.stat().st_size)[
-        :12
-    ]:
+    for path in sorted(speech.glob("train/**/*.flac"), key=lambda path: (path.stat().st_size, path))[:12]:
         shutil.copy(path, tmp_path / "audio")
     hubert("prepare", tmp_path / "audio", tmp_path / "corpus", "--workers=1")
     hubert("cluster", tmp_path / "corpus", tmp_path / "codebook", "--features", PUBLISHED, "--layer=2", "--clusters=20")
