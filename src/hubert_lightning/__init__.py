@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hubert_lightning.data.batch import Batch as Batch
     from hubert_lightning.data.masked import MaskedData as MaskedData
+    from hubert_lightning.data.pieces import PieceData as PieceData
     from hubert_lightning.data.transcripts import TranscriptData as TranscriptData
     from hubert_lightning.data.units import UnitData as UnitData
     from hubert_lightning.errors import UserError as UserError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from hubert_lightning.tasks.online_clustering import OnlineClustering as OnlineClustering
     from hubert_lightning.tasks.recognition import Recognition as Recognition
     from hubert_lightning.tasks.self_supervised import SelfSupervised as SelfSupervised
+    from hubert_lightning.tasks.sequence_to_sequence import SequenceToSequence as SequenceToSequence
     from hubert_lightning.training.trainer import Trainer as Trainer
     from hubert_lightning.units.features import Features as Features
     from hubert_lightning.units.quantizer import Quantizer as Quantizer
@@ -43,10 +45,12 @@ _MODULES = {
     "ObjectiveConfig": "models.predictor",
     "OnlineClustering": "tasks.online_clustering",
     "Pack": "models.pack",
+    "PieceData": "data.pieces",
     "Quantizer": "units.quantizer",
     "Recognition": "tasks.recognition",
     "SelfAttention": "models.layers.base",
     "SelfSupervised": "tasks.self_supervised",
+    "SequenceToSequence": "tasks.sequence_to_sequence",
     "Task": "tasks.base",
     "Trainer": "training.trainer",
     "TranscriptData": "data.transcripts",

@@ -33,6 +33,7 @@ ELSEWHERE = {
     "test_autoencoder_fit.py": ["model.schedule"],
     "test_fit.py": ["model.init_from"],
     "test_plain_lightning.py": ["model.scheduler"],
+    "test_decoder_commands.py": ["model.search"],
     "this file": ["trainer.profiler", "trainer.strategy", "trainer.enable_model_summary"],
     "Lightning's own": [
         f"trainer.{name}"
@@ -82,6 +83,8 @@ OTHER_VALUES = {
     "final_decay": 0.6,
     "codebook_decay": 0.1,
     "learning_rates": [0.1],
+    "pieces": 8,
+    "validation_beam": 30,
 }
 
 
@@ -97,6 +100,7 @@ def starts(tones, talking, tmp_path_factory):
     )
     voices = prepare(write_speech(folder, "voices", 2, seed=0), folder / "voices", workers=1)
     masks = {"warp_frames": 2, "time_masks": 1, "time_mask_frames": 4, "channel_masks": 1, "channel_mask_width": 4}
+    decoder = {"layers": 1, "width": 8, "heads": 1, "ffn_width": 8}
     noisy = {name: {"probability": 0.9} for name in ("noise", "overlap")}
     packs = {"batch_seconds": 4, "pack_seconds": 2}
     units = packs | {"crop_seconds": 1.6, "min_seconds": 0, "mask_span": 2}
@@ -118,6 +122,11 @@ def starts(tones, talking, tmp_path_factory):
             "task": "ctc",
             "model": {"encoder": TINY, "channel_mask_span": 2, "weight_decay": 0.1, "warmup_share": 0.5},
             "data": {"train": spoken, "valid": spoken, "mask_span": 2} | packs,
+        },
+        "decoder": {
+            "task": "decoder",
+            "model": {"encoder": TINY, "decoder": decoder, "ctc_weight": 0.2, "channel_mask_span": 2},
+            "data": {"train": spoken, "valid": spoken} | packs,
         },
         "autoencoder": {
             "task": "autoencoder",
@@ -167,7 +176,9 @@ def outcome(settings, folder, *flags):
     return zlib.crc32(json.dumps(rows).encode() + b"".join(each.numpy().tobytes() for each in tensors))
 
 
-@pytest.mark.parametrize("start", ["pretrain", "lips", "online", "ctc", "autoencoder", "ctc-probe", "speaker-probe"])
+@pytest.mark.parametrize(
+    "start", ["pretrain", "lips", "online", "ctc", "decoder", "autoencoder", "ctc-probe", "speaker-probe"]
+)
 def test_every_setting_changes_the_result_or_is_refused_by_name(starts, tmp_path, start):
     trainer = {"max_steps": 4, "precision": "32-true", "log_every_n_steps": 2, "wandb": {"mode": "disabled"}}
     settings = merged({"trainer": trainer}, starts[start])
@@ -185,6 +196,9 @@ def test_every_setting_changes_the_result_or_is_refused_by_name(starts, tmp_path
         passed_over += [
             name for name in names if name.startswith(("data.", "model.encoder.")) and "layer_drop" not in name
         ]
+    if start == "decoder":  # the rest are those of ctc
+        own = ("model.decoder.", "model.label_smoothing", "model.ctc_weight", "model.validation_beam", "data.pieces")
+        passed_over += [name for name in names if not name.startswith(own)]
     if start.endswith("probe"):  # the two share all but the crop
         own = "model." if start == "ctc-probe" else "data.crop_seconds"
         passed_over += ["model.encoder", *(name for name in names if not name.startswith(own))]
@@ -282,6 +296,8 @@ def test_the_frozen_share_follows_the_runs_length(starts, trained, tmp_path, tmp
         name: frozen_steps(None, each["model"]["freeze_share"], each["trainer"]["max_steps"])
         for name, each in presets.items()
     }
+    decoders = {name: counts.pop(name) for name in presets if name.endswith("h-decoder")}
+    assert [decoders[name] for name in sorted(decoders)] == [14_400, 18_000, 30_000, 60_000]
     assert set(counts.values()) == {0, 70, 150, 10_000} and counts["10min"] == counts["large-960h"] == 10_000
 
 

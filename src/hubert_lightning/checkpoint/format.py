@@ -14,6 +14,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.encoder_decoder import EncoderDecoder
 from hubert_lightning.models.vocabulary import Vocabulary
 from hubert_lightning.system.files import RUN_FILE, read_json, require_format
 
@@ -122,3 +123,12 @@ class OurModel(Source):
             return None
         vocabulary = Vocabulary(**self.description["vocabulary"])
         return CtcHead(vocabulary, self.weights["network.head.weight"], self.weights["network.head.bias"])
+
+    def encoder_decoder(self) -> EncoderDecoder | None:
+        if "decoder" not in self.description:
+            return None
+        encoder = self.encoder()
+        with torch.device("meta"):
+            network = EncoderDecoder.described(encoder, self.description["decoder"])
+        network.load_state_dict(self._weights_under("network."), assign=True)
+        return network.eval()

@@ -8,6 +8,7 @@ from torch import Tensor
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.encoder_decoder import EncoderDecoder
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
 from hubert_lightning.models.recognizer import Recognizer
 from hubert_lightning.models.vocabulary import BLANK, Vocabulary
@@ -70,6 +71,9 @@ class Source(ABC):
         recognizer = Recognizer(self.encoder(), head.vocabulary)
         recognizer.head.load_state_dict({"weight": head.weight, "bias": head.bias})
         return recognizer.eval()
+
+    def encoder_decoder(self) -> EncoderDecoder | None:
+        return None
 
     def predictor(self) -> Predictor:
         """It has no heads if the file has none."""

@@ -81,6 +81,13 @@ class TranscriptData(PackedData):
         """What is to be written for an utterance, given its metadata."""
         return entry.get("text")
 
+    def targets_of(self, text: str) -> list[int]:
+        return self.vocabulary.encode(text)
+
+    def frames_for(self, text: str) -> int:
+        """The fewest frames from which the model could write a training transcript."""
+        return frames_needed(spell(text, self.symbols))
+
     def trainable(self, corpus: Corpus) -> np.ndarray:
         lengths = count_frames(corpus.num_samples, self.input_spec.frame_rate)
         faults = [self._fault(self.text_of(entry), n) for entry, n in zip(corpus.metadata(), lengths, strict=True)]
@@ -108,7 +115,7 @@ class TranscriptData(PackedData):
         probability, rate = self.mask_probability if split == "train" else 0, self.input_spec.frame_rate
         masks = [span_mask(count_frames(len(each.audio), rate), probability, self.mask_span, rng) for each in clips]
         texts = [None if text is None else self.vocabulary.conform(text) for text in map(self.text_of, metadata)]
-        spellings = [self.vocabulary.encode(text or "") for text in texts]
+        spellings = [self.targets_of(text or "") for text in texts]
         clips = self.augment(clips, split, corpus, numbers, rng)
         seed = int(rng.integers(1 << 62))
         return Examples(
@@ -155,10 +162,9 @@ class TranscriptData(PackedData):
             )
 
     def _fault(self, text: str | None, frames: int) -> str:
-        symbols = spell(normalise(text or "", self.fold_case, self.drop_punctuation), self.symbols)
-        if not symbols:
+        if not (text := normalise(text or "", self.fold_case, self.drop_punctuation)):
             return self.lacking
-        if frames_needed(symbols) > frames:
+        if self.frames_for(text) > frames:
             return "have too few frames for their transcripts"
         return "are longer than data.pack_seconds" if frames > self.pack_frames else ""
 

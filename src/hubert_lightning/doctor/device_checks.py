@@ -45,6 +45,9 @@ def check_kernels(device: torch.device) -> str:
     if uses_bf16(device, "auto"):
         for head_size in (64, 80):
             cuda.attention_kernel(device, torch.bfloat16, head_size)
+        for head_size in (128, 192):  # the decoders'
+            cuda.attention_kernel(device, torch.bfloat16, head_size)
+            cuda.attends_causally_by_flash(device, head_size)
         cuda.convolves_with_cudnn(device, EncoderConfig.frontend_width)
         cuda.fuses_norm_and_gelu(device, EncoderConfig.frontend_width)
     _require_no_fault(device, known=set())

@@ -12,8 +12,8 @@ from hubert_lightning.evaluation import errors_file
 from hubert_lightning.evaluation.comparison import Comparison
 from hubert_lightning.evaluation.error_rates import error_rates, error_rates_by, paired_test
 from hubert_lightning.evaluation.tuning import tune_weights
-from hubert_lightning.inference.beam_search import BeamSearch, open_search, require_search_options
-from hubert_lightning.inference.listener import Listener
+from hubert_lightning.inference.decoding import Decoding
+from hubert_lightning.inference.listener import CtcListener, DecoderListener, Listener, open_listener, set_decoding
 from hubert_lightning.inference.options import require_new
 from hubert_lightning.inference.utterances import Utterance, Utterances, transcribed_utterances
 from hubert_lightning.kernels.precision import Precision
@@ -44,6 +44,10 @@ def score(
     batch_seconds: float | None = None,
     device: str = "auto",
     precision: Precision = "auto",
+    length_penalty: float | None = None,
+    length_limit: float | None = None,
+    ctc_weight: float | None = None,
+    whole_seconds: float | None = None,
 ) -> dict[str, Any]:
     """Word and character error rates with 95% intervals, in all and by speaker and language.
 
@@ -56,10 +60,10 @@ def score(
         against: For a paired test, another model, which is decoded in the same way, or an earlier --errors file.
         fold_case: Compare in lower case, even if the model writes both cases.
         drop_punctuation: Compare without punctuation, even if the model writes it.
-        lm: An n-gram model over words or characters, in ARPA or KenLM form, for beam search. Without it, decoding
-            is greedy.
+        lm: An n-gram model over words or characters, in ARPA or KenLM form, for beam search with a CTC model.
+            Without it, such a model is decoded greedily.
         lexicon: With --lm, the words to search among, one per line. By default the language model's own.
-        beam: With --lm, the hypotheses kept at each frame. Default: 100.
+        beam: The hypotheses kept at each step: with --lm 100 by default, and with a decoder the model's own.
         lm_weight: With --lm, multiplies its log10 probability. Default: 2 over words, 0.5 over characters.
         word_score: With --lm, is added for each word, or each character. Default: -1 over words, 0 over characters.
         tune: With --lm, other transcribed audio on which to choose whichever of those two is not given.
@@ -70,9 +74,15 @@ def score(
         batch_seconds: Audio encoded at once. It changes speed and memory, not the text.
         device: auto, cpu, cuda or cuda:N.
         precision: `auto` is bf16 where the device has instructions for it.
+        length_penalty: With a decoder, a hypothesis's log probability is divided by its length to this power.
+        length_limit: With a decoder, the most pieces for each frame.
+        ctc_weight: With a decoder and a joint CTC head, that head's share in the scores.
+        whole_seconds: With a decoder, a longer recording is cut at pauses. These four are the model's by default.
     """
-    options: dict[str, Any] = {"lexicon": lexicon, "beam": beam, "lm_weight": lm_weight, "word_score": word_score}
-    require_options(lm, tune, lm_weights, word_scores, **options)
+    decoding = Decoding(
+        lm, lexicon, beam, lm_weight, word_score, length_penalty, length_limit, ctc_weight, whole_seconds
+    )
+    require_tuning(decoding, tune, lm_weights, word_scores)
     grid = (lm_weights if lm_weight is None else [lm_weight]), (word_scores if word_score is None else [word_score])
     if errors:
         if Path(errors).suffix.lower() != errors_file.SUFFIX:
@@ -84,9 +94,8 @@ def score(
     tuned_on = _count_shared(utterances, development) if development else 0
 
     def load(name: str) -> _System:
-        listener = Listener(name, streams, batch_seconds, device, precision)
-        search = open_search(listener.vocabulary, listener.rate, lm, **options) if lm else None
-        return _System(listener, search, Comparison(listener.vocabulary, fold_case, drop_punctuation))
+        listener = open_listener(name, streams, batch_seconds, device, precision)
+        return _System(listener, Comparison(listener.vocabulary, fold_case, drop_punctuation))
 
     # Whatever can be refused is refused before any audio is encoded.
     ours, other, their_hypotheses = load(model), None, []
@@ -96,6 +105,7 @@ def score(
         other = load(against)
         if other.listener.vocabulary.kind != ours.listener.vocabulary.kind:
             raise UserError(f"Only one of {model} and {against} writes phones. Compare two models of one kind.")
+    set_decoding(decoding, *(each.listener for each in (ours, other) if each))
     changes = report_changes((each.text or "" for each in utterances), ours.listener.vocabulary)
     if is_unspaced(each.text or "" for each in utterances):
         log.info("The references have no spaces between their words, so go by `cer` and not by `wer`.")
@@ -135,35 +145,40 @@ class _System:
     """A model with its way of decoding."""
 
     listener: Listener
-    search: BeamSearch | None
     compare: Comparison
 
     def choose_weights(
         self, development: Utterances | None, lm_weights: list[float] | None, word_scores: list[float] | None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The search's weights, and how they were chosen."""
-        if self.search is None:
-            return {}, {}
-        tuning = {}
+        """The search's settings, and how its weights were chosen."""
+        listener = self.listener
+        tuning: dict[str, Any] = {}
+        if isinstance(listener, DecoderListener):
+            return listener.settings, tuning
+        if not isinstance(listener, CtcListener) or listener.search is None:
+            return {}, tuning
         if development:
             tuning["tuning"] = tune_weights(
-                self.listener, self.search, development, lm_weights, word_scores, self.compare
+                listener, listener.search, development, lm_weights, word_scores, self.compare
             )
-        return self.search.weights._asdict(), tuning
+        return listener.search.weights._asdict(), tuning
 
     def transcribe(self, utterances: Utterances) -> list[tuple[Utterance, str]]:
-        heard = self.listener.transcribe(utterances, self.search, "score")
-        return [(utterance, " ".join(word.text for word in words)) for utterance, words in heard]
+        return [(utterance, each.text) for utterance, each in self.listener.transcribe(utterances, "score")]
 
 
-def require_options(
-    lm: Path | None, tune: str | None, lm_weights: list[float] | None, word_scores: list[float] | None, **search: Any
+def require_options(tune: Any, lm_weights: Any, word_scores: Any, **options: Any) -> None:
+    require_tuning(Decoding(**options), tune, lm_weights, word_scores)
+
+
+def require_tuning(
+    decoding: Decoding, tune: str | None, lm_weights: list[float] | None, word_scores: list[float] | None
 ) -> None:
-    """Of those named in SEARCH_OPTIONS."""
-    require_search_options(lm, **search, tune=tune)
-    _require_values("--lm-weight", search["lm_weight"], lm_weights, tune)
-    _require_values("--word-score", search["word_score"], word_scores, tune)
-    if tune and search["lm_weight"] is not None and search["word_score"] is not None:
+    if tune and not decoding.lm:
+        raise UserError("Only beam search uses --tune. Give --lm too.")
+    _require_values("--lm-weight", decoding.lm_weight, lm_weights, tune)
+    _require_values("--word-score", decoding.word_score, word_scores, tune)
+    if tune and decoding.lm_weight is not None and decoding.word_score is not None:
         raise UserError("With both --lm-weight and --word-score given, --tune has nothing to choose. Leave one out.")
 
 

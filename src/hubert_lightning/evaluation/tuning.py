@@ -10,7 +10,7 @@ import numpy as np
 from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.error_rates import RATES, Errors
 from hubert_lightning.inference.beam_search import BeamSearch, Weights
-from hubert_lightning.inference.listener import Listener, Windows
+from hubert_lightning.inference.listener import CtcListener, Windows
 from hubert_lightning.inference.utterances import Utterances
 from hubert_lightning.models.orthography import is_unspaced
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def tune_weights(
-    listener: Listener,
+    listener: CtcListener,
     search: BeamSearch,
     utterances: Utterances,
     lm_weights: Sequence[float] | None,

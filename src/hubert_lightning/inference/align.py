@@ -13,7 +13,7 @@ from hubert_lightning.data.references import report_changes
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SHORT_RATE
 from hubert_lightning.inference.forced_alignment import Peak, TooManySymbols, find_peaks
-from hubert_lightning.inference.listener import Listener, Windows
+from hubert_lightning.inference.listener import CtcListener, Windows, open_listener
 from hubert_lightning.inference.time_files import Interval, Times, open_writer, require_place, words_file
 from hubert_lightning.inference.utterances import Utterances, transcribed_utterances
 from hubert_lightning.kernels.precision import Precision
@@ -39,6 +39,9 @@ class _Symbol(NamedTuple):
     peak: Peak
 
 
+NEEDS_CTC = "To align, fine-tune with a CTC preset."
+
+
 def align(
     model: str,
     source: list[str],
@@ -62,7 +65,9 @@ def align(
     """
     out, utterances = Path(out), transcribed_utterances(source)
     require_place(out, utterances)
-    listener = Listener(model, streams, batch_seconds, device, precision)
+    listener = open_listener(model, streams, batch_seconds, device, precision)
+    if not isinstance(listener, CtcListener):
+        raise UserError(f"{model} has a decoder, which gives no times. {NEEDS_CTC}")
     vocabulary, has_words = listener.vocabulary, listener.vocabulary.kind == "characters"
     changes = report_changes((each.text or "" for each in utterances), vocabulary)
     _require_mostly_writable(utterances, vocabulary, changes["unwritable_symbols"], model)

@@ -5,7 +5,6 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.inference.language_model import SPACE, UNKNOWN, load_kenlm, read_words
-from hubert_lightning.inference.options import require_positive
 from hubert_lightning.models.orthography import TAG, UNSPACED, tidy
 from hubert_lightning.models.vocabulary import BLANK, WORD_END, Vocabulary
 from hubert_lightning.system.text import read_lines
@@ -31,19 +29,6 @@ PAUSE_SECONDS, SEARCH_BACK_SECONDS = 0.5, 20
 class Weights(NamedTuple):
     lm_weight: float
     word_score: float
-
-
-def require_search_options(lm: Path | None, **options: Any) -> None:
-    """Before any model is loaded."""
-    given = [f"--{name.replace('_', '-')}" for name, value in options.items() if value is not None]
-    if given and not lm:
-        raise UserError(f"Only beam search uses {' and '.join(given)}. Give --lm too.")
-    if lm and not find_spec("flashlight"):
-        raise UserError("Beam search needs the `beam` extra: pip install flashlight-text")
-    require_positive(beam=options["beam"])
-    for name in Weights._fields:
-        if abs(options[name] or 0) == torch.inf:
-            raise UserError(f"--{name.replace('_', '-')} is infinite. Give a number.")
 
 
 def open_search(

@@ -12,6 +12,7 @@ from hubert_lightning.interop.state_dicts import Hints
 from hubert_lightning.interop.torchaudio_files import TorchaudioModel, is_torchaudio
 from hubert_lightning.models.autoencoder import Bottleneck
 from hubert_lightning.models.encoder import Encoder
+from hubert_lightning.models.encoder_decoder import EncoderDecoder
 from hubert_lightning.models.recognizer import Recognizer
 
 FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
@@ -27,10 +28,10 @@ def load_network(model: str) -> Encoder | Bottleneck:
     return (source.bottleneck() if isinstance(source, OurModel) else None) or source.encoder()
 
 
-def load_recognizer(model: str) -> Recognizer:
-    """A model with a CTC head, in evaluation mode."""
+def load_recognizer(model: str) -> Recognizer | EncoderDecoder:
+    """A model with a CTC head or a decoder, in evaluation mode."""
     source = open_model(model)
-    if (recognizer := source.recognizer()) is None:
+    if (recognizer := source.recognizer() or source.encoder_decoder()) is None:
         source.encoder()  # an autoencoder has none, and says what it is good for
         raise UserError(f"{model} has no recognition head. Give it one with `hubert finetune`.")
     return recognizer

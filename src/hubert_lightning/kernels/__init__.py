@@ -40,6 +40,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropo
     return _on(q).attend(q, k, v, queries, keys, dropout)
 
 
+def attend_causally(q: Tensor, k: Tensor, v: Tensor, rows: Frames, dropout: float) -> Tensor:
+    """Each row attends to itself and its utterance's earlier rows. All are (rows, heads, size)."""
+    return _on(q).attend_causally(q, k, v, rows, dropout)
+
+
 def dropout(x: Tensor, probability: float, training: bool, onto: Tensor | None = None) -> Tensor:
     """The result is added to `onto`."""
     if training and probability > 0:

@@ -46,9 +46,27 @@ def attention_kernel(device: torch.device, dtype: torch.dtype, size: int) -> str
     return "reference"
 
 
-def _flash_attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
+def attend_causally(q: Tensor, k: Tensor, v: Tensor, rows: Frames, dropout: float) -> Tensor:
+    if q.dtype == torch.bfloat16 and attends_causally_by_flash(q.device, int(q.shape[2])):
+        return _flash_attend(q, k, v, rows, rows, dropout, causal=True)
+    return reference.attend_causally(q, k, v, rows, dropout)
+
+
+def attends_causally_by_flash(device: torch.device, size: int) -> bool:
+    def check() -> None:
+        like, rows = torch.empty(0, dtype=torch.bfloat16, device=device), Frames.of_lengths([133, 1, 9]).to(device)
+        fast = partial(_flash_attend, queries=rows, keys=rows, dropout=0.0, causal=True)
+        plain = partial(reference.attend_causally, rows=rows, dropout=0.0)
+        checks.compare(fast, plain, *(checks.noise((143, 2, size), like, seed) for seed in range(3)))
+
+    return size % 8 == 0 and checks.passes(f"causal flash attention (heads of {size})", device, check)
+
+
+def _flash_attend(
+    q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float, causal: bool = False
+) -> Tensor:
     return torch_internals.flash_attention(
-        q, k, v, queries.bounds, keys.bounds, queries.longest, keys.longest, dropout, False, False
+        q, k, v, queries.bounds, keys.bounds, queries.longest, keys.longest, dropout, causal, False
     )[0]
 
 

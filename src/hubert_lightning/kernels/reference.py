@@ -24,6 +24,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropo
     return torch.cat(outputs)
 
 
+def attend_causally(q: Tensor, k: Tensor, v: Tensor, rows: Frames, dropout: float) -> Tensor:
+    """Padding follows the real rows, so none of those sees it."""
+    shape, places = (len(rows.lengths), rows.longest), rows.places().add(rows.owner, alpha=rows.longest)
+    blank = q.new_zeros(shape[0] * shape[1], *q.shape[1:])
+    q, k, v = (blank.index_copy(0, places, x).unflatten(0, shape).transpose(1, 2) for x in (q, k, v))
+    attended = functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+    return attended.transpose(1, 2).flatten(0, 1).index_select(0, places)
+
+
 def dropout(x: Tensor, probability: float, onto: Tensor | None, generator: torch.Generator | None = None) -> Tensor:
     if generator is None:
         x = functional.dropout(x, probability)

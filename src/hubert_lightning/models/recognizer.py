@@ -20,8 +20,13 @@ class Recognizer(nn.Module):
 
     def forward(self, pack: Pack, hidden_channels: Tensor | None = None, frozen: bool = False) -> Tensor:
         """(frames, symbols) log probabilities. With `frozen`, only the head learns."""
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
-            x, _ = self.encoder(pack, hidden_channels=hidden_channels)
-        x = at_least_fp32(with_zero_gradients(x, self.encoder.parameters()) if frozen else x)
+        x = at_least_fp32(encode_for_head(self.encoder, pack, hidden_channels, frozen))
         with no_autocast(x.device):  # in bf16, close logits would tie
             return self.head(x).log_softmax(1)
+
+
+def encode_for_head(encoder: Encoder, pack: Pack, hidden_channels: Tensor | None, frozen: bool) -> Tensor:
+    """(frames, width). A `frozen` encoder gets gradients of zero, and keeps nothing for the backward pass."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+        x, _ = encoder(pack, hidden_channels=hidden_channels)
+    return with_zero_gradients(x, encoder.parameters()) if frozen else x

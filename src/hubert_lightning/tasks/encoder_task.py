@@ -51,8 +51,12 @@ class EncoderTask(Task, ABC):
         """For the optimiser. A group's `rate_scale` multiplies its rate."""
         return [{"params": self.parameters()}]
 
+    def matrices(self) -> Iterable[torch.nn.Parameter]:
+        """The parameters among which Muon takes the matrices."""
+        return self.network.encoder.parameters()
+
     def configure_optimizers(self) -> Any:
-        self.scheduled = optimizer = self._optimizer(self.parameter_groups(), self.network.encoder.parameters())
+        self.scheduled = optimizer = self._optimizer(self.parameter_groups(), self.matrices())
         self.learning_rate = optimizer.defaults.get("lr", self.learning_rate)  # it may have been given its own
         if self.scheduler_choice is None:
             return optimizer

@@ -151,10 +151,16 @@ class Recognition(EncoderTask):
         self.network = Recognizer(self.first_encoder(), self.data.vocabulary)
 
     def rebuild(self, stored: dict[str, Any]) -> None:
-        config, vocabulary = EncoderConfig(**stored["encoder"]), Vocabulary(**stored["vocabulary"])
+        if "vocabulary" not in stored:
+            raise UserError("That checkpoint has no CTC head. To train one on its encoder, give it as model.init_from.")
+        vocabulary = Vocabulary(**stored["vocabulary"])
         if self.network is None:
-            self.network = Recognizer(Encoder(replace(config, streams=config.narrowed_to(self.streams))), vocabulary)
+            self.network = Recognizer(self.stored_encoder(stored), vocabulary)
         self.network.vocabulary = vocabulary
+
+    def stored_encoder(self, stored: dict[str, Any]) -> Encoder:
+        config = EncoderConfig(**stored["encoder"])
+        return Encoder(replace(config, streams=config.narrowed_to(self.streams)))
 
     def serve_data(self) -> None:
         super().serve_data()
@@ -162,17 +168,21 @@ class Recognition(EncoderTask):
         self.data.channel_masks = (self.network.encoder.config.width, *self.channel_masks)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
+        head = [parameter for name, parameter in self.network.named_parameters() if not name.startswith("encoder.")]
         return [
             {"params": [parameter for parameter in self.network.encoder.parameters() if parameter.requires_grad]},
-            {"params": self.network.head.parameters(), "rate_scale": self.head_rate_scale},
+            {"params": head, "rate_scale": self.head_rate_scale},
         ]
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """A frozen encoder has gradients of zero, but must not decay either."""
         is_frozen = self.global_step < self.frozen_steps
         if optimizer is self.scheduled and is_our_optimizer(self.optimizer_choice):
-            for group in optimizer.param_groups[:-1]:
-                group["weight_decay"] = 0.0 if is_frozen else optimizer.defaults["weight_decay"]
+            frozen = set(self.network.encoder.parameters()) if is_frozen else set()
+            for group in optimizer.param_groups:
+                group["weight_decay"] = (
+                    optimizer.defaults["weight_decay"] if frozen.isdisjoint(group["params"]) else 0.0
+                )
         elif is_frozen:
             self.network.encoder.zero_grad(set_to_none=True)
 
@@ -186,10 +196,19 @@ class Recognition(EncoderTask):
             return {"loss": losses.sum(), "count": losses.new_full((), len(losses))}
         scored = [number for number, text in enumerate(batch.texts) if text is not None]
         paths = log_probabilities.argmax(1).cpu().split(lengths)
-        rows = [[batch.ids[n], batch.texts[n] or "", self.network.vocabulary.decode(paths[n].tolist())] for n in scored]
+        hypotheses = [tidy(self.network.vocabulary.decode(path.tolist())) for path in paths]
+        return {"loss": losses[scored].sum(), "count": losses.new_tensor(len(scored))} | self.errors(batch, hypotheses)
+
+    def errors(self, batch: Batch, hypotheses: list[str]) -> Sums:
+        """Totals over the utterances that have a transcript. The first few are kept, to be logged."""
+        rows = [
+            [name, text, own]
+            for name, text, own in zip(batch.ids, batch.texts, hypotheses, strict=True)
+            if text is not None
+        ]
         self._examples += rows[: EXAMPLES - len(self._examples)]
-        counts = {"count": len(rows)} | count_errors([row[1] for row in rows], [tidy(row[2]) for row in rows])
-        return {"loss": losses[scored].sum()} | {name: losses.new_tensor(count) for name, count in counts.items()}
+        counts = count_errors([row[1] for row in rows], [row[2] for row in rows])
+        return {name: torch.tensor(count, device=self.device) for name, count in counts.items()}
 
     def trial_loss(self, batch: Batch) -> Tensor:
         return self._losses(batch, frozen=self.training and self.frozen_steps >= self.trainer.max_steps)[1].sum()

@@ -18,7 +18,10 @@ CURVES = {
         "Units predicted": ["train/predicted_used_units"],
         "Entropy of predictions, in bits": ["train/predicted_entropy_bits"],
     },
-    "Recognition": {"Error rates": ["valid/wer", "valid/cer"]},
+    "Recognition": {
+        "Error rates": ["valid/wer", "valid/cer"],
+        "A decoder's accuracy": ["train/accuracy", "valid/accuracy"],
+    },
     "Optimiser": {
         "Learning rate": ["train/learning_rate"],
         "Gradient norm": ["train/gradient_norm"],

@@ -12,7 +12,7 @@ from hubert_lightning.kernels.frames import Frames
 
 __all__ = ["attend", "dropout", "linear", "prelu", "with_spare_rows"]
 
-norm_gelu, residual_norm = reference.norm_gelu, reference.residual_norm
+attend_causally, norm_gelu, residual_norm = reference.attend_causally, reference.norm_gelu, reference.residual_norm
 
 
 def convolve_three_taps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
