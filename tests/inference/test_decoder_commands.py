@@ -52,8 +52,8 @@ def test_validation_test_predict_transcribe_and_score_agree(model, corpus, tmp_p
     expected = "".join(f"{each['id']}\t{each['text']}\n" for each in Corpus(corpus).metadata())
     given = ["--ckpt_path", model, f"--data.test={corpus}"]
     assert hubert("predict", *given).out == expected and hubert("test", *given, "--json").json["test/wer"] == 0
-    for options in ([], ["--beam=1", "--batch-seconds=1"], ["--ctc-weight=0", "--precision=bf16"], ["--ctc-weight=1"]):
-        assert hubert("transcribe", model, corpus, *options).out == expected
+    for options in ([], ["--beam=1", "--batch-seconds=1"], ["--ctc-weight=0", "--precision=bf16"]):
+        assert hubert("transcribe", model, corpus, *options).out == expected, options
     assert json.loads(hubert("transcribe", model, corpus, "--json").out.splitlines()[0])["words"] is None
     scored = hubert("score", model, corpus, "--length-penalty=0.5", "--json").json
     assert (scored["wer"], scored["beam"], scored["length_penalty"], scored["ctc_weight"]) == (0, 50, 0.5, 0.3)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,7 +87,7 @@ class Decoder(nn.Module):
         self.config = config
         self.embeddings = nn.Parameter(torch.randn(num_pieces, config.width) * config.width**-0.5)
         """They are the output's weights too."""
-        self.layers = nn.ModuleList(DecoderLayer(config, encoder_width) for _ in range(config.layers))
+        self.layers: Any = nn.ModuleList(DecoderLayer(config, encoder_width) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, previous: Tensor, rows: Frames, encoded: Tensor, frames: Frames) -> Tensor:

@@ -99,7 +99,8 @@ class _Search:
         self.done = torch.zeros(count, dtype=torch.bool, device=self.device)
 
     def run(self) -> dict[int, Found]:
-        found, every = {}, STEPS_BETWEEN_WAITS if switch.is_gpu(self.device) else 1
+        found: dict[int, Found] = {}
+        every = STEPS_BETWEEN_WAITS if switch.is_gpu(self.device) else 1
         for step in range(1, self.most_steps + 1):
             self._step(step)
             if (step % every == 0 or step == self.most_steps) and (done := self.done.cpu().numpy()).any():

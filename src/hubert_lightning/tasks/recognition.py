@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jiwer
 import torch
@@ -45,8 +45,8 @@ class Regularisation:
 class Recognition(EncoderTask):
     """Fine-tunes an encoder with a CTC head, over the characters or phones of the training transcripts."""
 
-    data_class = TranscriptData
-    evaluation_settings = ("streams",)
+    data_class: ClassVar[type[TranscriptData]] = TranscriptData
+    evaluation_settings: ClassVar[tuple[str, ...]] = ("streams",)
     stored_settings = (*EncoderTask.stored_settings, "regularisation", "frontend_grad_scale", "head_rate_scale")
     adam_options = {"betas": (0.9, 0.98), "eps": 1e-8}  # noqa: RUF012
 

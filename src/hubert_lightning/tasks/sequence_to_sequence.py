@@ -33,8 +33,8 @@ class SequenceToSequence(Recognition):
     """Fine-tunes an encoder with a transformer decoder, over pieces that are learned from the training transcripts."""
 
     data_class = PieceData
-    evaluation_settings = (*Recognition.evaluation_settings, "search")  # type: ignore[assignment]
-    stored_settings = (*Recognition.stored_settings, "decoder", "ctc_weight")  # type: ignore[assignment]
+    evaluation_settings = (*Recognition.evaluation_settings, "search")
+    stored_settings = (*Recognition.stored_settings, "decoder", "ctc_weight")
 
     def __init__(
         self,
