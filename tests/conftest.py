@@ -1,4 +1,6 @@
+import gc
 import os
+import random
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -10,6 +12,7 @@ TESTS = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent / "src")])  # for the ranks: spies, this tree
 
 import hypothesis
+import numpy as np
 import pytest
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -23,11 +26,12 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("They need a GPU. Run `make test-gpu` on a machine that has one.")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("They need a GPU. Run `make test-gpu` on a machine that has one.")
+    for seed in (random.seed, np.random.seed, torch.manual_seed):  # so that no draw depends on the tests before
+        seed(0)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -41,6 +45,13 @@ def pytest_terminal_summary(terminalreporter):
     for reason, files in sorted(files_by_reason.items()):
         terminalreporter.line(f"{files.total()} skipped. {reason}")
         terminalreporter.line("    " + ", ".join(f"{name} ({count})" for name, count in sorted(files.items())))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """A run collects garbage after each stage. Walking the libraries' objects would take half of a tiny run's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +128,6 @@ def corpora(speech_corpus, request):
 @pytest.fixture(scope="session")
 def talking(tmp_path_factory):
     """Manifests train.tsv and valid.tsv of ready crops, with phones.ctm. Each letter is a tone and a bright bar."""
-    import numpy as np
     from support import TONES, tone_audio
     from video_helpers import write_video
 

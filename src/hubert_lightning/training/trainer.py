@@ -174,12 +174,14 @@ class Trainer(lightning.Trainer):
 
         count_in_passes(self, task, data, self.validation_steps)
         set_batches_done(self, self.global_step * self.accumulate_grad_batches)
-        if switch.is_gpu(self.strategy.root_device):
+        on_gpu = switch.is_gpu(self.strategy.root_device)
+        if on_gpu:
             gc.freeze()  # each full collection would walk all that the compiler has left, while the GPU runs dry
         try:
             return super()._run_stage()
         finally:
-            gc.unfreeze()
+            if on_gpu:
+                gc.unfreeze()
             task.release_layers()  # type: ignore[operator]
 
 
