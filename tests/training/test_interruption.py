@@ -1,3 +1,4 @@
+import contextlib
 import multiprocessing
 import os
 import resource
@@ -127,6 +128,13 @@ def test_sigkill_during_a_save_leaves_the_previous_checkpoint(tones, tmp_path, a
     assert not any(tmp_path.rglob("*.partial"))
 
 
+def has_ended(pid):
+    """It may end while it is being read. One that waits to be reaped has no command line."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return not Path("/proc", pid, "cmdline").read_bytes()
+    return True
+
+
 def test_a_killed_rank_of_a_local_run_leaves_its_cause_and_no_process(speech, tmp_path):
     (tmp_path / "tiny.yaml").write_text(
         yaml.safe_dump(TINY_RECIPE | {"rounds": {"round1": TINY_RECIPE["rounds"]["round1"]}})
@@ -137,8 +145,8 @@ def test_a_killed_rank_of_a_local_run_leaves_its_cause_and_no_process(speech, tm
     assert "round1.train was killed by SIGKILL" in message and "memory" in message and "data.workers" in message
     (row,) = (row for row in hubert("status", tmp_path / "run", "--json").json if row["state"] == "failed")
     assert row["cause"] in message
-    other = Path("/proc", (tmp_path / "run" / "round1" / "other-rank").read_text(), "cmdline")
-    wait_until(lambda: not other.exists() or not other.read_bytes(), 5)
+    other_rank = (tmp_path / "run" / "round1" / "other-rank").read_text()
+    wait_until(lambda: has_ended(other_rank), 5)
     hubert(*command, "--data.workers=0")
 
 

@@ -1,5 +1,6 @@
 """Several packs in one pass, and the GPU's whole code path through `hubert fit` on a stand-in."""
 
+import itertools
 import json
 
 import numpy as np
@@ -92,23 +93,41 @@ def scores(folder):
     return {name: value for row in read_metrics(folder) for name, value in row.items() if "speed/" not in name}
 
 
+@pytest.fixture(scope="module")
+def one_at_a_time(tasks, tmp_path_factory):
+    """By name, a task's settings in float64, and the folder of its fit with one pack in each pass."""
+    fitted = {}
+    for name, settings in tasks.items():
+        task = merged(settings, EXACT, {"trainer": {"callbacks": [spy("FixStatistics")]}})
+        fitted[name] = task, tmp_path_factory.mktemp(name)
+        hubert(*fit(*fitted[name]))
+    return fitted
+
+
+def assert_same_fit(folder, expected):
+    assert_same_weights(folder / "model.ckpt", expected / "model.ckpt", 1e-9)
+    assert scores(folder) == pytest.approx(scores(expected), rel=1e-6)
+
+
 @pytest.mark.parametrize("name", ["pretrain", "warped", "ctc", "audio-visual"])
-def test_packs_at_once_changes_no_weight_and_no_score(tasks, tmp_path, name):
-    task = merged(tasks[name], EXACT, {"trainer": {"callbacks": [spy("FixStatistics")]}})
-    hubert(*fit(task, tmp_path / "1"))
+def test_packs_at_once_changes_no_weight_and_no_score(one_at_a_time, tmp_path, name):
+    task, expected = one_at_a_time[name]
     for count in (2, 3, 4):  # eight packs, three at once, make unequal passes
         hubert(*fit(task, tmp_path / str(count)), f"--data.packs_at_once={count}")
-        assert_same_weights(tmp_path / str(count) / "model.ckpt", tmp_path / "1/model.ckpt", 1e-9)
-        assert scores(tmp_path / str(count)) == pytest.approx(scores(tmp_path / "1"), rel=1e-6)
-    if name == "warped":
-        return
-    folders = {count: tmp_path / f"two ranks {count}" for count in (1, 2, 4)}
-    fits = [[*fit(task, each), f"--data.packs_at_once={n}", "--trainer.devices=2"] for n, each in folders.items()]
+        assert_same_fit(tmp_path / str(count), expected)
+
+
+def test_packs_at_once_changes_nothing_on_two_ranks(one_at_a_time, tmp_path):
+    """All in one pair of processes, since starting them takes longer than a fit."""
+    fits, expected = [], {}
+    for name, count in itertools.product(("pretrain", "ctc", "audio-visual"), (1, 2, 4)):
+        folder = tmp_path / f"{name}, {count} at once"
+        task, expected[folder] = one_at_a_time[name]
+        fits.append([*fit(task, folder), f"--data.packs_at_once={count}", "--trainer.devices=2"])
     (tmp_path / "fits.py").write_text(SEVERAL_FITS)
     hubert_process(tmp_path / "fits.py", json.dumps(fits), launcher=TWO_RANKS)
-    for folder in folders.values():
-        assert_same_weights(folder / "model.ckpt", tmp_path / "1/model.ckpt", 1e-9)
-        assert scores(folder) == pytest.approx(scores(tmp_path / "1"), rel=1e-6)
+    for folder in expected:
+        assert_same_fit(folder, expected[folder])
 
 
 def test_with_dropout_on_each_pack_still_drops_its_own_layers(tones, tmp_path, monkeypatch):
