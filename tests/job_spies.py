@@ -1,4 +1,4 @@
-"""Callbacks that signal the processes of a job."""
+"""Callbacks that disturb a job."""
 
 import os
 import signal
@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 from lightning import Callback
+
+from hubert_lightning.errors import UserError
 
 
 def descendants(pid):
@@ -67,3 +69,23 @@ class KillRankZero(Callback):
         marker.with_suffix(".new").write_text(str(os.getpid()))
         marker.with_suffix(".new").rename(marker)
         time.sleep(60)
+
+
+class Fail(Callback):
+    def on_train_batch_start(self, *_):
+        raise UserError("This arm has diverged.")
+
+
+class Meet(Callback):
+    """Waits until so many stages are training at once."""
+
+    def __init__(self, folder: str, count: int):
+        self.folder, self.count = Path(folder), count
+
+    def on_train_start(self, *_):
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / os.environ["SLURM_JOB_ID"]).touch()
+        deadline = time.monotonic() + 200
+        while len(list(self.folder.iterdir())) < self.count:
+            assert time.monotonic() < deadline, "the other arms have not started"
+            time.sleep(0.1)

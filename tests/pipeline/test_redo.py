@@ -5,23 +5,14 @@ import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-import soundfile
 import yaml
-from run_helpers import quick_runs
-from support import TINY, files_under, hubert, refusal, spy, tone_audio
+from run_helpers import ONE_ROUND, quick_runs, ran, write_tones
+from support import files_under, hubert, refusal, spy
 
-RECIPE = {
-    "model": {"encoder": TINY},
-    "data": {"batch_seconds": 2, "pack_seconds": 2, "min_seconds": 0, "mask_span": 3},
-    "trainer": {"max_steps": 2, "precision": "32-true"},
-    "prepare": {"workers": 1},
-    "rounds": {
-        "round1": {"targets": {"features": "mfcc", "clusters": 3}},
-        "round2": {"targets": {"features": "round1", "layer": 1, "clusters": 3}},
-    },
-}
+from hubert_lightning.settings.reading import merged
+
+RECIPE = merged(ONE_ROUND, {"rounds": {"round2": {"targets": {"features": "round1", "layer": 1, "clusters": 3}}}})
 ROUND2 = ["round2.cluster", "round2.label", "round2.evaluate", "round2.train"]
 
 
@@ -33,10 +24,6 @@ def states():
     return {row["stage"]: row["state"] for row in hubert("status", "run", "--json").json}
 
 
-def ran(result):
-    return [line.split()[1] for line in result.err.splitlines() if line.startswith("[") and "report" not in line]
-
-
 @pytest.fixture(scope="module", autouse=True)
 def quickly():
     with quick_runs():
@@ -46,11 +33,8 @@ def quickly():
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, quickly):
     """`clean` and `noisy` have the same names and sizes."""
-    home, rng = tmp_path_factory.mktemp("redo"), np.random.default_rng(0)
-    for name in ("clean", "noisy", "valid"):
-        (home / name).mkdir()
-        for number in range(4):
-            soundfile.write(home / name / f"{number}.wav", tone_audio(np.repeat(rng.permutation(4), 10), rng), 16000)
+    home = tmp_path_factory.mktemp("redo")
+    write_tones(home, "clean", "noisy", "valid")
     (home / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)

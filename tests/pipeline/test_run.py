@@ -118,7 +118,7 @@ def test_every_shipped_recipe_plans(path, finished, talking, tmp_path):
     sources = ["--train", talking / "train.tsv", "--valid", talking / "valid.tsv", "--phones", talking / "phones.ctm"]
     arguments = ["run", path.stem, *sources, "--out", tmp_path, "--dry-run", "--json"]
     arguments += ["--data.min_seconds=0"] * ("rounds" in read_settings(path))
-    if "small" not in path.stem and path.stem != "demo":
+    if "small" not in path.stem and path.stem not in ("demo", "arms"):
         arguments += ["--slurm", "example"]
     if path.stem in ("large", "xlarge", "continue", "av-large"):
         assert "Give it as --teacher" in refusal(*arguments)

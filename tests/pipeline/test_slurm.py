@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import slurm_cluster
 import yaml
+from run_helpers import ONE_ROUND, quick_runs, write_tones
 from slurm_cluster import ask, wait_until
 from support import HUBERT, TINY_RECIPE, assert_same_weights, fit_arguments, hubert, hubert_process, refusal, spy
 
@@ -72,6 +74,10 @@ def wait_for(folder, path):
     wait_until(there, 300)
 
 
+def dependencies(job):
+    return set(re.findall(r"after\w+:(\d+)", " ".join(ask("squeue", "--noheader", f"--jobs={job}", "--format=%E"))))
+
+
 def preempt(grace_seconds):
     subprocess.run(["scontrol", "update", "PartitionName=shared", f"GraceTime={grace_seconds}"], check=True)
     subprocess.run(
@@ -131,7 +137,9 @@ def test_a_chain_submitted_from_a_job_runs_until_a_stage_fails_and_status_says_w
     subprocess.run(["sbatch", "--wait", "--mem-per-cpu=900", f"--output={tmp_path}/log", f"--wrap={line}"], check=True)
     wait_until(lambda: not ask("squeue", "--noheader"))
     rows = list(states(folder).values())
-    assert [row["state"] for row in rows] == ["done", "failed", *["cancelled"] * (len(rows) - 2)]
+    assert [row["state"] for row in rows] == ["done", "failed", *["cancelled"] * (len(rows) - 3), "done"]
+    assert rows[-2]["cause"] == "It needs round1.cluster, which failed."
+    assert "This run is unfinished" in (folder / "report.html").read_text()
     assert "too few for 60000 clusters" in rows[1]["cause"] and rows[1]["cause"] in Path(rows[1]["log"]).read_text()
 
     again = hubert(*command, "--out", folder, *site, "--site.sbatch=[--hold]", "--json").json
@@ -146,11 +154,85 @@ def test_a_chain_submitted_from_a_job_runs_until_a_stage_fails_and_status_says_w
         "--site.nodes=1",
         "--json",
     )
-    assert [row["job"] for row in longer.json[:-2]] == [row["job"] for row in again[:-1]]
+    assert [row["job"] for row in longer.json if row["stage"] != "finetune"] == [row["job"] for row in again]
+    assert longer.json[-2]["job"] in dependencies(again[-1]["job"])
     assert [row["state"] for row in longer.json[-2:]] == ["queued", "queued"]
     hubert("cancel", folder)
     wait_until(lambda: not ask("squeue", "--noheader"))
     assert states(folder)["round1.cluster"]["state"] == "cancelled"
+
+
+@pytest.fixture
+def arms(tmp_path, monkeypatch):
+    """The command of a run with the arms round1, b and bad. Its jobs are held, and it has yet to label."""
+    monkeypatch.chdir(tmp_path)
+    write_tones(tmp_path, "train", "valid")
+    rounds = {"b": {"targets": "round1", "data": {"mask_span": 2}}, "bad": {"targets": "round1"}}
+    recipe = merged(ONE_ROUND, {"rounds": rounds, "scored": {"x": {"features": "bad", "layer": 1, "clusters": 2}}})
+    Path("arms.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
+    Path("one.yaml").write_text(yaml.safe_dump(ONE_ROUND))
+    # The jobs that are not the point end before they load Python.
+    setup = ["case $SLURM_JOB_NAME in bad.*) exit 1;; report* | *.evaluate* | *.shards) exit 0;; esac"]
+    site = SITE | {"nodes": 1, "array": 1, "setup": setup, "stages": {"label": {"sbatch": ["--hold"]}}}
+    Path("site.yaml").write_text(yaml.safe_dump(site))
+    command = ["run", "arms.yaml", "--train", "train", "--valid", "valid", "--out", "run"]
+    with quick_runs():
+        hubert(*command, "--dry-run")
+        yield [*command, "--slurm", "site.yaml", "--json"]
+    for folder in tmp_path.glob("*/run.json"):
+        hubert("cancel", folder.parent)
+    wait_until(lambda: not ask("squeue", "--noheader"))
+
+
+def test_three_arms_on_one_label_set_train_at_once_and_a_fourth_fails_alone(arms):
+    for stage in (["prepare"], ["round1.cluster"], ["round1.label", "--tasks=1"]):
+        hubert("stage", "run", *stage)
+    meet = {"class_path": "job_spies.Meet", "init_args": {"folder": str(Path("met").absolute()), "count": 3}}
+    meeting = f"--trainer.callbacks={json.dumps([meet])}"
+    hubert(*arms, meeting)
+    other = ["run", "one.yaml", "--targets", "run/round1", "--out", "other", "--model.learning_rate=1e-3", meeting]
+    assert "add --slurm to queue behind it" in refusal(*other)
+    waiting, _ = hubert(*other, "--slurm", "site.yaml", "--json").json
+    assert waiting["state"] == "queued" and "run/round1/units/labels/valid" in waiting["cause"]
+    subprocess.run(["scontrol", "release", states("run")["round1.label"]["job"].split(",")[0]], check=True)
+    wait_until(lambda: not ask("squeue", "--noheader"), 300)
+
+    rows = states("run")
+    trained = [rows["round1.train"], rows["b.train"], states("other")["round1.train"]]
+    assert [row["state"] for row in trained] == ["done"] * 3
+    jobs = ",".join(row["job"] for row in trained)
+    times = [
+        line.split("|") for line in ask("squeue", "--noheader", "--states=all", f"--jobs={jobs}", "--format=%S|%e")
+    ]
+    assert len(times) == 3 and max(start for start, _ in times) < min(end for _, end in times)
+    assert {str(path.parent) for path in Path().rglob("*.tar")} == {
+        f"run/{kind}/{split}" for kind in ("corpus", "round1/units/labels") for split in ("train", "valid")
+    }
+    assert rows["bad.train"]["state"] == "failed"
+    cancelled = {name: row["cause"] for name, row in rows.items() if row["state"] == "cancelled"}
+    assert cancelled == dict.fromkeys(["x.cluster", "x.label", "x.evaluate"], "It needs bad.train, which failed.")
+
+
+def test_one_arm_is_submitted_again_while_the_others_keep_their_jobs(arms):
+    held = [*arms, "--site.sbatch=[--hold]"]
+    first = {row["stage"]: row["job"] for row in hubert(*held).json}
+    ahead = ["run", "one.yaml", "--targets", "run/round1", "--out", "other", *held[-4:]]
+    assert dependencies(hubert(*ahead).json[0]["job"]) == {
+        first[name].split(",")[1] for name in ("prepare", "round1.label")
+    }
+    assert "has jobs on SLURM" in refusal(*held, "--redo", "bad")
+    ask("scancel", *(job for name in first if name.startswith(("bad.", "x.")) for job in first[name].split(",")))
+    second = {row["stage"]: row["job"] for row in hubert(*held, "--redo", "bad", "--rounds.bad.data.seed=1").json}
+    assert [name for name in first if first[name] != second[name]] == [
+        "bad.train",
+        "x.cluster",
+        "x.label",
+        "x.evaluate",
+    ]
+    assert {second["b.train"], second["bad.train"]} <= dependencies(second["report"])
+    assert second["bad.train"] in dependencies(second["x.cluster"]) and first["b.train"] not in dependencies(
+        second["bad.train"]
+    )
 
 
 def test_jobs_are_followed_in_a_hidden_partition_whatever_the_variables_say(command, tmp_path, monkeypatch):

@@ -1,15 +1,11 @@
 """Real wandb, offline or against a server on loopback."""
 
-import gzip
-import json
 import os
 import shlex
 import signal
 import subprocess
 import sys
-import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 import pytest
@@ -19,51 +15,23 @@ import yaml
 from job_spies import descendants
 from support import TINY_RECIPE, fit_arguments, hubert, refusal, spy
 from wandb_files import history, records
+from wandb_server import KEY, serving, without_login
 
 from hubert_lightning.training import wandb_run
 from hubert_lightning.training.dashboard import BARS, CURVES, workspace
 from hubert_lightning.training.monitor import peak_flops
 from hubert_lightning.training.tracking import WandbConfig, read_metrics
 
-KEY = "0" * 40
-RUN = {"id": "1", "name": "run", "project": {"id": "1", "name": "project", "entity": {"id": "1", "name": "team"}}}
-ANSWERS = {"viewer": {"id": "1", "entity": "team"}, "upsertBucket": {"bucket": RUN}, "createRunFiles": {"files": []}}
-
 
 @pytest.fixture(autouse=True)
 def no_login(offline_wandb, monkeypatch, tmp_path):
-    for name in ("NETRC", "WANDB_CONFIG_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / name))
-    monkeypatch.chdir(tmp_path)
-    wandb.teardown()
+    without_login(monkeypatch, tmp_path)
 
 
 @pytest.fixture
 def server(monkeypatch):
-    """Answers with 503 unless `is_up`. wandb's own settings are left to choose the mode."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.server.requests.append(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
-            if not self.server.is_up:
-                return self.send_error(503)
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"data": ANSWERS}).encode())
-
-        do_GET = do_PUT = do_POST
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.is_up, server.url = [], False, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        monkeypatch.delenv("WANDB_MODE")
-        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+    with serving(monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

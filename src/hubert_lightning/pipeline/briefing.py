@@ -1,6 +1,7 @@
 """What a run says of its audio before it starts, and refuses."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +67,7 @@ class Briefing:
     def cautions(self) -> list[str]:
         leaks = [leak_caution(usage.stage) for usage in self.usages if usage.stage.facts["leaks"]]
         leaks += [trained_on_caution(stage) for stage in self.plan.stages if stage.facts.get("trained_on")]
-        rounds = [usage for usage in self.usages if usage.stage.trains_a_round]
+        rounds = self._longest_line()
         if (passes := sum(usage.passes for usage in rounds)) <= TOO_MANY_PASSES:
             return leaks
         seconds = max(usage.seconds for usage in rounds)
@@ -81,6 +82,18 @@ class Briefing:
             f"This recipe makes {passes:,.0f} passes over {duration(seconds)} of audio, where the paper makes about "
             f"{PAPER_PASSES}. {remedy}.",
         ]
+
+    def _longest_line(self) -> list[Usage]:
+        """Of rounds that build on each other. Arms that only share their labels do not add up."""
+        lines: dict[str, list[Usage]] = {}  # by the file that a stage makes
+
+        def longest(found: Iterable[list[Usage]]) -> list[Usage]:
+            return max(found, key=lambda line: sum(usage.passes for usage in line), default=[])
+
+        for stage in self.plan.stages:
+            own = [usage for usage in self.usages if usage.stage is stage and stage.trains_a_round]
+            lines |= dict.fromkeys(stage.outputs, longest(lines.get(path, []) for path in stage.inputs) + own)
+        return longest(lines.values())
 
     def _fitting_recipe(self, stage: Stage, hours: float) -> str | None:
         shape = self.plan.models.planned[stage.name]

@@ -33,9 +33,11 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
         (FLAC_BYTES_PER_SECOND + (VIDEO_BYTES_PER_SECOND if each.preparation["video"] else 0)) * each.seconds
         + TAR_BYTES_PER_UTTERANCE * each.utterances
         for each in plan.inputs
-        if each.preparation
+        if each.preparation and each.is_prepared_here
     )
-    label_bytes = sum(2 * FRAME_RATE * each.seconds + TAR_BYTES_PER_UTTERANCE * each.utterances for each in inputs)
+    by_location = {each.location: each for each in inputs}
+    labelled = [by_location[call["corpus"]] for stage in plan.stages if stage.kind == "label" for call in stage.calls]
+    disk += sum(2 * FRAME_RATE * each.seconds + TAR_BYTES_PER_UTTERANCE * each.utterances for each in labelled)
     gpu_hours = {}
     for stage in (stage for stage in plan.stages if stage.kind == "train"):
         config, fit, data, steps = (
@@ -49,7 +51,6 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
         parameters = sum(parameter.numel() for parameter in network.parameters())
         saving = CheckpointConfig(**fit["trainer"].get("checkpoints", {}))
         saved = saving.keep + 1 + steps // saving.milestone_steps
-        disk += label_bytes * len(fit["data"].get("valid_labels", []))
         typical = _typical_flops(network, data, find_task(stage.task or DEFAULT_TASK).sees_masked_frames)
         task = plan.trainings[stage.name].task
         if isinstance(task, Probing):  # its encoder goes only forward, and has no optimiser state
@@ -60,9 +61,7 @@ def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:
             disk += parameters * (12 * saved + 4 + 4)
         flops = typical / TYPICAL_SECONDS * data["batch_seconds"] * steps
         gpu_hours[stage.name] = max(flops / (sustained_tflops * 1e12), steps * SHORTEST_UPDATE_SECONDS) / 3600
-    seconds = {each.location: each.seconds for each in inputs}
-    labelled = sum(seconds[call["corpus"]] for stage in plan.stages if stage.kind == "label" for call in stage.calls)
-    gpu_hours["labelling"] = labelled / LABELLING_RATE / 3600
+    gpu_hours["labelling"] = sum(each.seconds for each in labelled) / LABELLING_RATE / 3600
     return {
         "audio_hours": sum(each.seconds for each in inputs) / 3600,
         "disk_gb": disk / 1e9,

@@ -16,6 +16,7 @@ from hubert_lightning.corpus.writer import Part
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.code_record import require_recorded_code
 from hubert_lightning.pipeline.redo import begin
+from hubert_lightning.runs.lenders import require_borrowed
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.settings.reading import merged
 from hubert_lightning.system.files import atomic_write, remove_partials, sole_writer, write_text
@@ -23,6 +24,7 @@ from hubert_lightning.system.progress import Progress
 from hubert_lightning.system.ranks import launch_rank
 from hubert_lightning.system.slurm import requeueing_on
 from hubert_lightning.training import wandb_run
+from hubert_lightning.training.wandb_trial import Trial
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +58,11 @@ def execute(run: Run, stage: Stage, part: Part | None = None, resources: dict[st
         return
     logs = part is None and stage.kind != "report" and launch_rank() == 0
     tracking = wandb_run.for_stage(run.folder / WANDB_FALLBACK_FILE) if logs else nullcontext()
-    with _recording(run.notes(stage), part), tracking, chdir(run.folder):
+    # In a sweep, the plain keys such as valid/loss are those of the run's last training stage.
+    prefix = "" if run.model in stage.outputs else f"{stage.part}/"
+    with _recording(run.notes(stage), part), tracking, Trial.stage(prefix), chdir(run.folder):
         require_recorded_code(run)
+        require_borrowed(run, stage)
         begin(run, stage)
         results = [_call(run, stage, arguments, part, resources or {}) for arguments in stage.calls]
         if part is None and stage.kind not in ("train", "report"):
@@ -96,8 +101,10 @@ def _call(
             corpus = prepare(**arguments, part=part)
             return {"hours": corpus.header["seconds"] / 3600, "rejects": corpus.header["rejects"]} if corpus else {}
         case "cluster":
-            from hubert_lightning.pipeline.unit_stages import cluster_stage
+            from hubert_lightning.pipeline.unit_stages import cluster_stage, copy_stage
 
+            if "copy_of" in arguments:
+                return copy_stage(arguments["copy_of"], arguments["fingerprint"], arguments["codebook"])
             return cluster_stage(**arguments)
         case "label":
             from hubert_lightning.units.label import label

@@ -20,7 +20,7 @@ def require_effect(recipe: Recipe, inputs: list[Input], train: list[Input], auto
     _require_choice(recipe.sampling, train, "sampling")
     if recipe.autoencoder:
         _require_choice(recipe.autoencoder.sampling, autoencoder_train, "autoencoder.sampling")
-    targets = [each for own in recipe.rounds.values() if not isinstance(own.targets, str) for each in own.targets]
+    targets = [each for own in recipe.rounds.values() for each in own.clusterings]
     for units in (*targets, *recipe.scored.values()):
         if not is_model(units.features) and units.precision == "bf16":
             raise UserError(

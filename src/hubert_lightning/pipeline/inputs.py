@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
@@ -15,7 +16,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.media.speech import load_detector
 from hubert_lightning.pipeline.recipe import Preparation
 from hubert_lightning.prepare.catalog import Catalog
-from hubert_lightning.prepare.contents import changed_since_finished, same_files
+from hubert_lightning.prepare.contents import SOURCES_FILE, changed_file, changed_since_finished, same_files
 from hubert_lightning.prepare.overlap import overlap
 from hubert_lightning.prepare.prepare import survey
 from hubert_lightning.runs.stages import Stage
@@ -39,6 +40,11 @@ class Input:
     """The files and seconds that are left out because they are validation audio."""
     leaks: int = 0
     """The files of validation audio that stay in, because work on this corpus has begun."""
+
+    @property
+    def is_prepared_here(self) -> bool:
+        """A source that another run is still preparing has its location there."""
+        return self.preparation is not None and self.location == self.preparation["corpus"]
 
     @property
     def catalog(self) -> Catalog:
@@ -77,8 +83,19 @@ class Input:
         if self.fingerprint != other.fingerprint:
             return False
         if isinstance(second, Corpus):
-            return changed_since_finished(first, second) is None
+            return _holds(second, first)
         return same_files(first, second, video=bool(self.preparation and self.preparation["video"]))
+
+
+def _holds(corpus: Corpus, source: Catalog) -> bool:
+    """As `changed_since_finished`, which would note the files' new times in a corpus that may be another run's."""
+    if corpus.header["settings"].get("selection", source.selection) != source.selection:
+        return False
+    try:
+        stored = safetensors.numpy.load_file(Path(corpus.location, SOURCES_FILE))
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return changed_since_finished(source, corpus) is None
+    return changed_file(source, stored["digest"], stored["stamp"], corpus.has_video) is None
 
 
 def open_input(name: str, source: str, preparation: Preparation) -> Input:

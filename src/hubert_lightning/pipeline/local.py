@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from contextlib import suppress
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.code_record import CODE_FILE
 from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, WANDB_FALLBACK_FILE, execute
+from hubert_lightning.pipeline.trial import as_trial
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.system.files import write_text
 from hubert_lightning.system.signals import STOP_SIGNALS
@@ -29,30 +31,76 @@ def run_locally(run: Run) -> None:
     os.environ.pop("SLURM_NTASKS", None)  # inside a user's own job, Lightning must still start its ranks itself
     for name in (CODE_FILE, WANDB_FALLBACK_FILE):  # they hold for one submission
         (run.folder / name).unlink(missing_ok=True)
-    with requeueing_on([signal.SIGTERM, signal.SIGUSR1] if own_job() else []):
+    with requeueing_on([signal.SIGTERM, signal.SIGUSR1] if own_job() else []), as_trial(run):
         _run_stages(run)
 
 
 def _run_stages(run: Run) -> None:
+    """A failure stops only the stages that need its result. The command fails once the others have run."""
+    failures: dict[str, BaseException] = {}
+    lost: list[Stage] = []  # those that have failed, and all that need them
     for number, stage in enumerate(run.stages, 1):
-        if run.is_done(stage) and stage.kind != "report":
+        if not _is_due(run, stage, lost):
             continue
         log.info("[%d/%d] %s", number, len(run.stages), stage.name)
-        notes, started = run.notes(stage), time.monotonic()
-        notes.mkdir(parents=True, exist_ok=True)
-        logger, to_file = logging.getLogger("hubert_lightning"), logging.FileHandler(notes / LOG_FILE)
-        logger.addHandler(to_file)
         try:
-            if stage.kind == "train" and local_devices(stage) > 1:
-                _in_new_process(run, stage)
-            else:
-                execute(run, stage)
-            log.info("%s took %.2f s", stage.name, time.monotonic() - started)
-        finally:
-            logger.removeHandler(to_file)
-            to_file.close()
+            _run_stage(run, stage)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and error.code != 1:  # a signal stops the whole run
+                raise
+            failures[stage.name] = _without_variables(error)
+            lost = run.with_dependents([*lost, stage])
+            if any(_is_due(run, later, lost) for later in run.stages[number:]):
+                log.error(
+                    "%s failed, and the stages that do not need it go on: %s", stage.name, _cause(run, stage, error)
+                )
         gc.collect()
         torch.cuda.empty_cache()
+    if len(failures) > 1:
+        causes = (f"{name} failed: {_cause(run, run.stage(name), error)}" for name, error in failures.items())
+        raise UserError(" ".join(causes))
+    if failures:
+        raise failures.popitem()[1]
+
+
+def _is_due(run: Run, stage: Stage, lost: list[Stage]) -> bool:
+    if stage.kind == "report":  # after a failure, it is worth the wait only if some model has been trained
+        return not lost or any(each.kind == "train" and run.is_done(each) for each in run.stages)
+    return stage not in lost and not run.is_done(stage)
+
+
+def _without_variables(error: BaseException) -> BaseException:
+    """Its traceback would keep the failed model on the GPU while the next one trains."""
+    link: BaseException | None = error
+    while link:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return error
+
+
+def _cause(run: Run, stage: Stage, error: BaseException) -> str:
+    noted = run.notes(stage) / ERROR_FILE
+    return noted.read_text(errors="replace") if noted.exists() else str(error)
+
+
+def _run_stage(run: Run, stage: Stage) -> None:
+    notes, started = run.notes(stage), time.monotonic()
+    notes.mkdir(parents=True, exist_ok=True)
+    logger, to_file = logging.getLogger("hubert_lightning"), logging.FileHandler(notes / LOG_FILE)
+    logger.addHandler(to_file)
+    try:
+        if stage.kind == "train" and local_devices(stage) > 1:
+            _in_new_process(run, stage)
+        else:
+            execute(run, stage)
+        log.info("%s took %.2f s", stage.name, time.monotonic() - started)
+    except Exception as error:
+        if not isinstance(error, UserError):
+            print(traceback.format_exc(), file=to_file.stream)
+        raise
+    finally:
+        logger.removeHandler(to_file)
+        to_file.close()
 
 
 def local_devices(stage: Stage) -> int:

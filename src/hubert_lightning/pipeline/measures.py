@@ -157,11 +157,13 @@ class _Planner:
         if not self.measure.units:
             path = Path(self.subject).resolve()
             self.arguments["model"], self.identities["model"] = str(path), read_header(path)["fingerprint"]
-        elif folders := self.plan.unit_folders.get(self.subject):
-            self.arguments["model"] = f"{folders[0]}/codebook.safetensors"
+        elif not (planned := self.plan.units.get(self.subject)):
+            raise UserError(f"There are no units {self.subject}. The recipe has: {', '.join(self.plan.units)}.")
+        elif planned[0].folder:
+            self.arguments["model"] = f"{planned[0].folder}/codebook.safetensors"
             self.reads.append(self.arguments["model"])
         else:
-            raise UserError(f"There are no units {self.subject}. The recipe has: {', '.join(self.plan.unit_folders)}.")
+            raise UserError(f"{self.subject} has labels from {planned[0].shared[0]}. Give their codebook as `model`.")
 
     def _audio(self, key: str, usual: Input, shape: Shape | None) -> Input:
         if self.measure.source:

@@ -18,9 +18,10 @@ from hubert_lightning.pipeline.inputs import Input, apart_from, open_input, open
 from hubert_lightning.pipeline.measures import measure_stage
 from hubert_lightning.pipeline.named_models import NamedModels
 from hubert_lightning.pipeline.probes import plan_probe
-from hubert_lightning.pipeline.recipe import FIT_SECTIONS, AutoencoderTraining, Finetuning, Preparation, Recipe, Units
+from hubert_lightning.pipeline.recipe import FIT_SECTIONS, AutoencoderTraining, Finetuning, Preparation, Recipe, Round
+from hubert_lightning.pipeline.sharing import Sharing
 from hubert_lightning.pipeline.training_plan import plan_training
-from hubert_lightning.pipeline.unit_plan import plan_units
+from hubert_lightning.pipeline.unit_plan import PlannedUnits, plan_units
 from hubert_lightning.pipeline.video_use import reads_video
 from hubert_lightning.runs.stages import AUTOENCODER, REPORT_FILE, Stage
 from hubert_lightning.settings.classes import import_named
@@ -43,9 +44,10 @@ class Plan:
         teacher: str | None,
         begun: list[Stage],
         phone_tier: str | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         """`begun` are the stages of the run's folder that have begun and are to be kept."""
-        self.begun = begun
+        self.begun, self.sharing = begun, sharing or Sharing(recipe)
         self.recipe, self.models = recipe, NamedModels(recipe, teacher)
         self.phones = str(Path(phones).absolute()) if phones else None
         self.phone_tier = phone_tier
@@ -53,7 +55,7 @@ class Plan:
         self.inputs: list[Input] = []
         self.training: dict[str, tuple[list[Input], Input]] = {}  # each training stage's own, and its validation's
         self.trainings: dict[str, Training] = {}  # by stage
-        self.unit_folders: dict[str, list[str]] = {}  # by round, or by the name of scored units
+        self.units: dict[str, list[PlannedUnits]] = {}  # by round, or by the name of scored units
         needs_video = reads_video(self)
         if needs_video and recipe.prepare.video is False:
             raise UserError("prepare.video is false, and this recipe reads lips. Leave that setting out.")
@@ -78,16 +80,18 @@ class Plan:
         users = {stage.part for stage in begun} - {name for name, part in parts.items() if part and part.train}
         users -= {name for name, probe in recipe.probes.items() if probe.train}
         self.train = self.apart(self.whole_train, held_out, self.preparation, *users)
+        # Corpora are borrowed last, so that the same audio is left out as in a run that was given the same sources.
+        self.valid = self.sharing.lent(self.valid)
 
         self._prepare("prepare", [*self.train, self.valid])
         if recipe.autoencoder:
-            self._autoencoder(recipe.autoencoder, autoencoder_valid)
+            self._autoencoder(recipe.autoencoder, autoencoder_valid if recipe.autoencoder.valid else self.valid)
         for name, each in recipe.rounds.items():
-            self._round(name, each.targets, each.fit)
+            self._round(name, each)
         for name, units in recipe.scored.items():
-            self.unit_folders[name] = plan_units(self, name, [units], [self.valid])
+            self.units[name] = plan_units(self, name, [units], [self.valid])
         if recipe.finetune:
-            self._finetune(recipe.finetune, finetune_valid)
+            self._finetune(recipe.finetune, self.sharing.lent(finetune_valid) if recipe.finetune.valid else self.valid)
         for name, measure in recipe.measures.items():
             self.stages.append(measure_stage(name, measure, self))
         for name, probe in recipe.probes.items():
@@ -108,11 +112,11 @@ class Plan:
         """`users` are the rounds and other parts of the run that read this training audio."""
         begun = [stage for stage in self.begun if stage.part in users]
         distinct = {each.name: each for each in valid}.values()
-        return [apart_from(each, distinct, preparation, begun) for each in train]
+        return [self.sharing.lent(apart_from(each, distinct, preparation, begun)) for each in train]
 
     def _prepare(self, name: str, inputs: list[Input]) -> None:
         self.inputs += inputs
-        calls = [each.preparation for each in inputs if each.preparation]
+        calls = [each.preparation for each in inputs if each.preparation and each.is_prepared_here]
         names = ("language", "transcripts", "max_seconds", "speech_only")
         options = {key: getattr(self.recipe.prepare, key) for key in names}
         settings = {"prepare": options} | {each.name: each.fingerprint for each in inputs}
@@ -125,7 +129,7 @@ class Plan:
         """A source is prepared once. Returns the inputs, with an earlier one in place of any that is the same."""
         new: list[Input] = []
         chosen = []
-        for each in inputs:
+        for each in map(self.sharing.lent, inputs):
             same = next((other for other in (*self.inputs, *new) if other is each or other.is_same(each)), None)
             if same is None:
                 new.append(each)
@@ -147,18 +151,19 @@ class Plan:
         fit = merged(self.free_settings() | {"model": {}}, sections, {"task": AUTOENCODER})
         plan_training(self, AUTOENCODER, f"{AUTOENCODER}.train", fit, train, valid, {"sampling": asdict(sampling)})
 
-    def _round(self, name: str, targets: list[Units] | str, fit: dict[str, Any]) -> None:
+    def _round(self, name: str, own: Round) -> None:
         data: dict[str, Any] = {}
-        if targets:
-            labelled = [*self.train, self.valid]
-            folders = (
-                self.unit_folders[targets] if isinstance(targets, str) else plan_units(self, name, targets, labelled)
-            )
-            self.unit_folders[name] = folders
-            for split, inputs in (("train", self.train), ("valid", [self.valid])):
-                data[f"{split}_labels"] = [f"{folder}/labels/{each.name}" for each in inputs for folder in folders]
+        if isinstance(own.targets, str):
+            self.units[name] = self.units[own.targets]
+        elif own.targets:
+            self.units[name] = plan_units(self, name, self.sharing.targets[name], [*self.train, self.valid])
+        if units := self.units.get(name, []):
+            data["train_labels"] = [each.labels[number] for number in range(len(self.train)) for each in units]
+            data["valid_labels"] = [each.labels[-1] for each in units]
         data["sampling"] = asdict(self.recipe.sampling)
-        plan_training(self, name, f"{name}.train", fit, self.train, self.valid, data, f"rounds.{name}")
+        stage = plan_training(self, name, f"{name}.train", own.fit, self.train, self.valid, data, f"rounds.{name}")
+        if any(each.shared for each in units):
+            stage.facts["shared"] = [each.shared for each in units]
 
     def _finetune(self, finetuning: Finetuning, valid: Input) -> None:
         train, preparation = self.train, self._finetune_preparation

@@ -86,10 +86,16 @@ class Preparation:
 
 @dataclass(frozen=True)
 class Round:
-    targets: list[Units] | str
-    """Or the name of an earlier round, to share its units. There are none if its task needs no labels."""
+    targets: list[Units | str] | str
+    """Each is settings, or the path of units that were made elsewhere. A name alone is that of an earlier round, whose
+    units it shares. There are none if its task needs no labels."""
     fit: dict[str, Any]
     """The settings of `hubert fit`."""
+
+    @property
+    def clusterings(self) -> list[Units]:
+        """The targets that it makes itself."""
+        return [each for each in self.targets if isinstance(each, Units)]
 
 
 @dataclass(frozen=True)
@@ -142,10 +148,15 @@ class Recipe:
     overridden: list[str]
 
 
-def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
-    """A round's settings are the size's, then the recipe's, then its own, and then the overrides in the same order."""
+def read_recipe(name: str, overrides: dict[str, Any], targets: list[str] | None = None) -> Recipe:
+    """A round's settings are the size's, then the recipe's, then its own, and then the overrides in the same order.
+
+    `targets` take the place of the first round's.
+    """
     path = find_settings(name, ["recipes"])
     written = read_settings(path)
+    if targets:
+        overrides = _with_first_targets(written, overrides, targets)
     known = ("size", "task", AUTOENCODER, "rounds", "scored", "finetune", *MEASURES, PROBE)
     known += ("prepare", "sampling", *FIT_SECTIONS)
     _require_known(written, known, path)
@@ -211,6 +222,16 @@ def read_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     return recipe
 
 
+def _with_first_targets(written: dict[str, Any], overrides: dict[str, Any], targets: list[str]) -> dict[str, Any]:
+    changes = _section(overrides, "rounds")
+    kept = [key for key in _section(written, "rounds") if changes.get(key, {}) is not None]
+    if not kept:
+        raise UserError("--targets is for a round, and this recipe has none. Leave it out.")
+    if "targets" in _section(changes, kept[0]):
+        raise UserError(f"--targets takes the place of rounds.{kept[0]}.targets. Give one of them.")
+    return merged(overrides, {"rounds": {kept[0]: {"targets": targets}}})
+
+
 def _require_no_training_settings(settings: dict[str, Any]) -> None:
     if idle := [f"{section}.{key}" for section, own in settings.items() for key in own if key != "wandb"]:
         raise UserError(f"{idle[0]} has no effect, as this recipe trains nothing. Leave it out.")
@@ -255,8 +276,10 @@ def _require_removable(written: dict[str, Any], overrides: dict[str, Any]) -> No
 def _require_unused(removed: list[str], recipe: Recipe) -> None:
     users: dict[str, list[Any]] = {f"scored.{key}": [units.features] for key, units in recipe.scored.items()}
     for key, own in recipe.rounds.items():
-        features = [] if isinstance(own.targets, str) else [each.features for each in own.targets]
+        features = [each.features for each in own.clusterings]
         users[f"rounds.{key}"] = [*features, own.fit["model"].get("init_from")]
+        if not isinstance(own.targets, str):  # the name of a round that is not there passes for a path
+            users[f"rounds.{key}"] += own.targets
     users |= {each.place: [each.model, each.units] for each in recipe.measures.values()}
     users |= {each.place: [each.model.get("init_from")] for each in recipe.probes.values()}
     for user, names in users.items():
@@ -268,7 +291,7 @@ def _require_unused(removed: list[str], recipe: Recipe) -> None:
         raise UserError("This recipe has nothing to do. Give it a round, units to score, fine-tuning or an evaluation.")
 
 
-def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[Units] | str:
+def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[Units | str] | str:
     if not isinstance(changed, dict):  # a list replaces the targets; a setting applies to each
         targets, changed = changed, {}
     if isinstance(targets, str) and targets in earlier:
@@ -276,11 +299,15 @@ def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[U
             raise UserError(f"{key} shares the targets of {targets}. Change rounds.{targets}.targets instead.")
         return targets
     targets = targets if isinstance(targets, list) else [targets]
-    if not targets or not all(isinstance(each, dict) for each in targets):
+    if not targets or not all(isinstance(each, dict | str) and each != "" for each in targets):
         raise UserError(
-            f"rounds.{key}.targets must be settings such as {{features: mfcc}}, a list of them, or an earlier round."
+            f"rounds.{key}.targets must be settings such as {{features: mfcc}}, the path of another run's units, "
+            "a label folder or a codebook, a list of those, or an earlier round."
         )
-    return [build(Units, merged(each, changed), f"rounds.{key}.targets") for each in targets]
+    if changed and not any(isinstance(each, dict) for each in targets):
+        raise UserError(f"{key} takes its targets from {targets[0]}, so they have no {next(iter(changed))} to set.")
+    place = f"rounds.{key}.targets"
+    return [each if isinstance(each, str) else build(Units, merged(each, changed), place) for each in targets]
 
 
 def _scored(entries: dict[str, Any], rounds: dict[str, Round]) -> dict[str, Units]:
@@ -309,7 +336,11 @@ def _like(name: Any, rounds: dict[str, Round], place: str) -> dict[str, Any]:
     targets = rounds[name].targets
     if not targets:
         raise UserError(f"{place} is to be like {name}, which has no targets. Spell its settings out.")
-    return _like(targets, rounds, place) if isinstance(targets, str) else asdict(targets[0])
+    if isinstance(targets, str):
+        return _like(targets, rounds, place)
+    if isinstance(targets[0], str):
+        raise UserError(f"{place} is to be like {name}, whose targets are made elsewhere. Add --{place}=null.")
+    return asdict(targets[0])
 
 
 def _training(kind: type[Section], settings: dict[str, Any], place: str) -> Section:

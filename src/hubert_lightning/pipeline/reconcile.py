@@ -5,6 +5,7 @@ from pathlib import Path
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.execute import ERROR_FILE
 from hubert_lightning.pipeline.inputs import Input
+from hubert_lightning.pipeline.redo import stages_to_redo
 from hubert_lightning.prepare.prepare import require_same_source
 from hubert_lightning.runs.stages import FINETUNE, Run, Stage
 from hubert_lightning.settings.resume_guard import require_same_settings
@@ -30,10 +31,24 @@ def reconcile(before: Run, begun: list[Stage], planned: Run) -> list[str]:
             except UserError as error:
                 raise UserError(f"{error} Or {remedy}.") from None
             changed = planned.changed_input(wanted[stage.name], before.made_from(stage))
+            if changed and changed in planned.borrowed and changed.endswith("/labels.json"):
+                raise UserError(
+                    f"{place} began with other labels than {Path(changed).parent} holds now. Give the targets that "
+                    f"it had, which are under set-aside/ if their run has made them again, or {remedy}."
+                )
+            if _drops_shared_labels(stage, wanted[stage.name]):
+                targets = " ".join(name for names in stage.facts["shared"] for name in names)
+                raise UserError(f"{place} began with the targets {targets}. Give them again, or {remedy}.")
             if changed and not planned.maker(changed):
                 corpus = changed.removesuffix("/corpus.json")
                 raise UserError(f"{place} was made from other audio than {corpus}. Give what it had, or {remedy}.")
     return stale
+
+
+def _drops_shared_labels(stage: Stage, wanted: Stage) -> bool:
+    """Most likely by a slip. If they have gone, the run may make its own, and goes on if they come out the same."""
+    names = [name for names in stage.facts.get("shared", []) for name in names]
+    return "shared" not in wanted.facts and any(Path(name).exists() for name in names)
 
 
 def _beside_settings(stage: Stage) -> dict[str, object]:
@@ -49,7 +64,7 @@ def require_same_sources(folder: Path, inputs: list[Input], redone: list[Stage])
     for each in inputs:
         if each.preparation is None and Path(each.location) in going:
             raise UserError(f"--redo would set {each.location} aside. Give its source, or redo a later stage.")
-        if each.preparation and folder / each.location not in going:
+        if each.preparation and each.is_prepared_here and folder / each.location not in going:
             require_same_source(each.catalog, folder / each.location, each.preparation.get("leave_out", []))
 
 
@@ -58,7 +73,8 @@ def repeats_redo(before: Run, begun: list[Stage], planned: Run, inputs: list[Inp
     path, left = before.folder / REDO_FILE, [stage for stage in before.stages if not before.is_done(stage)]
     if not (left and path.exists() and read_json(path) == names):
         return False
-    errors = (before.notes(stage) / ERROR_FILE for stage in left)
+    redone = stages_to_redo(before, names)
+    errors = (before.notes(stage) / ERROR_FILE for stage in left if stage in redone)
     if any(error.exists() and "--redo" in error.read_text(errors="replace") for error in errors):
         return False  # it has failed in a way that asks for another
     try:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, zip_longest
 from pathlib import Path
 
@@ -54,14 +55,23 @@ def stages_to_redo(run: Run, names: list[str]) -> list[Stage]:
 def set_aside(run: Run, stages: list[Stage], with_notes: bool = False) -> None:
     """Move the stages' files to a new folder with the run's layout. The last go first, in case this is interrupted."""
     paths = [path for stage in reversed(stages) for path in _files(run, stage, with_notes) if path.exists()]
-    folders = (run.folder / ASIDE_FOLDER / str(number) for number in count(1))
-    aside = next(folder for folder in folders if not folder.exists())
+    if not paths:
+        return
+    aside = _new_folder(run.folder / ASIDE_FOLDER)
     for path in paths:
         target = aside / path.relative_to(run.folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
-    if paths:
-        log.info("Set aside in %s: %s", aside, ", ".join(stage.name for stage in stages))
+    log.info("Set aside in %s: %s", aside, ", ".join(stage.name for stage in stages))
+
+
+def _new_folder(parent: Path) -> Path:
+    """Two stages that run at once never get the same one."""
+    numbers = count(1)
+    while True:
+        with suppress(FileExistsError):
+            (folder := parent / str(next(numbers))).mkdir(parents=True)
+            return folder
 
 
 def _files(run: Run, stage: Stage, with_notes: bool) -> Iterator[Path]:

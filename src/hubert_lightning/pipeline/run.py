@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from hubert_lightning.pipeline.plan import Plan
 from hubert_lightning.pipeline.recipe import FIT_SECTIONS, read_recipe
 from hubert_lightning.pipeline.reconcile import note_redo, reconcile, repeats_redo, require_same_sources
 from hubert_lightning.pipeline.redo import note_inputs, set_aside, stages_to_redo
-from hubert_lightning.pipeline.slurm.jobs import active_jobs, job_names
+from hubert_lightning.pipeline.sharing import Sharing
+from hubert_lightning.pipeline.slurm.jobs import active_jobs, is_queued, lenders_jobs
 from hubert_lightning.pipeline.slurm.site import Resources, Site, read_site, resources_for
 from hubert_lightning.pipeline.slurm.submit import submit, write_scripts
 from hubert_lightning.pipeline.status import status
@@ -26,15 +28,17 @@ from hubert_lightning.runs.scores import probe_rows, results
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.settings.reading import merged
 from hubert_lightning.system.files import RUN_FILE, remove_partials, sole_writer
+from hubert_lightning.training.wandb_run import trial_id
+from hubert_lightning.training.wandb_trial import trial_folder
 
 log = logging.getLogger(__name__)
 
 
 def run(
     recipe: str,
-    train: list[str],
-    valid: str,
-    out: Path,
+    train: list[str] | None = None,
+    valid: str | None = None,
+    out: Path | None = None,
     phones: Path | None = None,
     teacher: str | None = None,
     slurm: str | None = None,
@@ -42,62 +46,84 @@ def run(
     overrides: dict[str, Any] | None = None,
     redo: list[str] | None = None,
     phone_tier: str | None = None,
+    targets: list[str] | None = None,
 ) -> Any:
     """Run a recipe, or continue it. Any of its settings can be overridden, as in --trainer.max_steps=1000.
 
     Args:
         recipe: A YAML file, or the name of one that ships, such as small or base. A wrong name lists them all.
-        train: A folder of audio, a manifest or a prepared corpus, or several.
+        train: A folder of audio, a manifest or a prepared corpus, or several. It is required, unless the targets are
+            another run's: then that run's audio is the default.
         valid: The same for validation.
-        out: The run's folder.
+        out: The run's folder, which is required. Under `wandb agent`, each trial gets a folder inside it.
         phones: Phone times for the validation audio, as a CTM file or a folder of TextGrids or .phn files.
         teacher: The trained model that some recipes start from, such as large and continue.
-        slurm: A site, as a YAML file or a name. Submits the stages as a chain of jobs. Override with --site.NAME.
+        slurm: A site, as a YAML file or a name. Submits each stage as a job. Override with --site.NAME.
         dry_run: Check everything, write any job scripts, and estimate disk and GPU-hours, but start nothing.
         overrides: Nested settings.
         redo: Move these stages or rounds, and all that depends on them, to set-aside/ in the run's folder, and make
             them again. Their settings may change.
         phone_tier: The TextGrids' tier of phones, if it is not `phones` or `MAU`.
+        targets: The first round's, in place of the recipe's: another run's units as RUN/ROUND, a label folder or a
+            codebook. Labels and corpora are read where they are.
     """
-    overrides, out = dict(overrides or {}), Path(out).resolve()
+    if out is None:
+        raise UserError("Give the run's folder as --out. See `hubert run --help`.")
+    overrides, out = dict(overrides or {}), trial_folder(Path(out)).resolve()
+    if slurm and trial_id():
+        raise UserError(
+            "A sweep would count this trial as over once its jobs were queued. "
+            "Leave out --slurm, and run `wandb agent` itself as a job."
+        )
     if "site" in overrides and not slurm:
         raise UserError("--site.* changes the site given as --slurm, and none is given.")
     site = read_site(slurm, overrides.pop("site", {})) if slurm else None
-    settings, redo = read_recipe(recipe, overrides), redo or []
+    settings, redo = read_recipe(recipe, overrides, targets), redo or []
     before = _stored(out)
     if redo and not before:
         raise UserError(f"{out} holds no run yet, so there is nothing to redo. Leave out --redo.")
-    if not phones and before and before.phones:
-        phones, phone_tier = Path(before.phones), phone_tier or before.phone_tier
-    require_phones_for_tier(phones, phone_tier)
     redone = stages_to_redo(before, redo) if before and redo else []
+    done = [stage for stage in before.stages if stage not in redone and before.is_done(stage)] if before else []
+    sharing = Sharing(settings, out, replace(before, stages=done) if before else None)
+    for other in (before, None if valid else sharing.lender):
+        if not phones and other and other.phones:
+            phones, phone_tier = Path(other.phones), phone_tier or other.phone_tier
+    require_phones_for_tier(phones, phone_tier)
+    train, valid = train or sharing.audio("train"), valid or sharing.audio("valid")[0]
     active = active_jobs(before) if before else {}
-    plan = Plan(settings, train, valid, phones, teacher, _begun(before, active, redone), phone_tier)
+    plan = Plan(settings, train, valid, phones, teacher, _begun(before, active, redone), phone_tier, sharing)
     _require_even_shares(plan, site)
     briefing = Briefing(plan, out)
     briefing.require_enough()
     if out.exists() and not (out / RUN_FILE).exists() and any(not path.name.startswith(".") for path in out.iterdir()):
         raise UserError(f"{out} already holds other files. Choose a new or empty folder.")
 
+    planned = Run(
+        folder=out,
+        recipe=Path(recipe).stem,
+        group=f"{out.name}-{secrets.token_hex(3)}",
+        wandb=settings.shared["trainer"].get("wandb", {}),
+        corpora={"train": [each.location for each in plan.train], "valid": [plan.valid.location]},
+        phones=plan.phones,
+        model=_last_model(plan.stages),
+        stages=plan.stages,
+        phone_tier=phone_tier,
+        borrowed=sharing.borrowed(plan.stages),
+    )
+    for stage in (stage for stage in plan.stages if stage.name not in [each.name for each in done]):
+        lenders_jobs(planned, stage, can_wait=bool(site))
+
     with sole_writer(out):
         remove_partials(out)
         if (latest := _stored(out)) != before:  # another process has planned it in the meantime
             before, active = latest, active_jobs(latest) if latest else {}
-        planned = Run(
-            folder=out,
-            recipe=Path(recipe).stem,
-            group=before.group if before else f"{out.name}-{secrets.token_hex(3)}",
-            wandb=settings.shared["trainer"].get("wandb", {}),
-            corpora={"train": [each.location for each in plan.train], "valid": [plan.valid.location]},
-            phones=plan.phones,
-            model=_last_model(plan.stages),
-            stages=plan.stages,
-            phone_tier=phone_tier,
-        )
+        if before:
+            planned = replace(planned, group=before.group)
         if before and redone and repeats_redo(before, _begun(before, active, []), planned, plan.inputs, redo):
             log.info("This redo is under way, and is continued.")
             redone = []
-        if active and (redone or not site):
+        disturbed = [stage for stage in redone if stage.kind != "report" and is_queued(planned, stage, active)]
+        if active and (disturbed or not site):
             raise UserError(f"{out} has jobs on SLURM. Wait for them, or stop them with `hubert cancel`.")
         stale = reconcile(before, _begun(before, active, redone), planned) if before else []
         require_same_sources(out, plan.inputs, redone)
@@ -186,7 +212,7 @@ def probe(
     own = {"task": task, "preset": preset, "lexicon": lexicon and str(lexicon)}
     if foreign := set((overrides or {}).get(PROBE) or ()) - set(FIT_SECTIONS):
         raise UserError(f"--probe.{min(foreign)} is for a recipe. See `hubert probe --help`.")
-    out = out or Path("runs", f"probe-{task}-{Path(model).resolve().name}")
+    out = trial_folder(Path(out or Path("runs", f"probe-{task}-{Path(model).resolve().name}")))
     answer = run(PROBE, train, valid, out, None, model, slurm, dry_run, merged({PROBE: own}, overrides or {}), redo)
     if slurm or dry_run:
         return answer
@@ -211,7 +237,7 @@ def _begun(run: Run | None, active: dict[str, str], redone: list[Stage]) -> list
     if not run:
         return []
     kept = [stage for stage in run.stages if stage not in redone]
-    return [stage for stage in kept if run.has_begun(stage) or any(name in active for name in job_names(run, stage))]
+    return [stage for stage in kept if run.has_begun(stage) or is_queued(run, stage, active)]
 
 
 def _forecast(plan: Plan, planned: Run, site: Site | None, briefing: Briefing, redone: list[Stage]) -> dict[str, Any]:

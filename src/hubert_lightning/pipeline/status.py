@@ -18,10 +18,18 @@ def status(folder: Path) -> list[dict[str, Any]]:
     """
     run = Run.open(folder)
     known = queue(run)
-    return [
-        _row(run, stage, [entry for name in job_names(run, stage) for entry in known.get(name, [])])
-        for stage in run.stages
-    ]
+    rows: dict[str, dict[str, Any]] = {}
+    blamed: dict[str, str] = {}  # for each stage that has failed, or cannot start because one has, that one
+    for stage in run.stages:
+        row = rows[stage.name] = _row(
+            run, stage, [each for name in job_names(run, stage) for each in known.get(name, [])]
+        )
+        failed = [blamed[each.name] for each in run.needs(stage) if each.name in blamed]
+        if row["state"] == "failed":
+            blamed[stage.name] = stage.name
+        elif failed and row["state"] in ("cancelled", "waiting", "stopped") and stage.kind != "report":
+            blamed[stage.name], row["cause"] = failed[0], f"It needs {failed[0]}, which failed."
+    return list(rows.values())
 
 
 def _row(run: Run, stage: Stage, entries: list[QueueEntry]) -> dict[str, Any]:
@@ -35,12 +43,15 @@ def _row(run: Run, stage: Stage, entries: list[QueueEntry]) -> dict[str, Any]:
         if len(jobs) > 1:
             row["progress"] = f"{row['progress']} in task 0"
         row["time_left"] = str(timedelta(seconds=progress["seconds_left"]))
+    if state in ("queued", "cancelled", "waiting") and not cause:
+        cause = _unmade_elsewhere(run, stage)
     return row | {"cause": cause, "log": str(notes / LOG_FILE) if state == "failed" else None}
 
 
 def _state(run: Run, stage: Stage, entries: list[QueueEntry]) -> tuple[str, str | None]:
     notes, states = run.notes(stage), [entry.state for entry in entries]
-    if run.is_done(stage):
+    is_written_again = stage.kind == "report" and "PENDING" in states
+    if run.is_done(stage) and not is_written_again:
         return "done", None
     if "RUNNING" in states or has_writer(notes):
         return "running", None
@@ -59,6 +70,11 @@ def _state(run: Run, stage: Stage, entries: list[QueueEntry]) -> tuple[str, str 
     if "CANCELLED" in states:
         return "cancelled", None
     return "stopped" if run.has_begun(stage) or (notes / LOG_FILE).exists() else "waiting", None
+
+
+def _unmade_elsewhere(run: Run, stage: Stage) -> str | None:
+    missing = [Path(path).parent for path in stage.inputs if path in run.borrowed and not Path(path).exists()]
+    return f"It needs {missing[-1]}, which is not there." if missing else None
 
 
 def _text(path: Path) -> str:

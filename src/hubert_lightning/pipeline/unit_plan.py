@@ -1,6 +1,6 @@
 """Planning the stages that make a set of units: cluster, label and score."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from hubert_lightning.errors import UserError
@@ -8,6 +8,7 @@ from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.pipeline.inputs import Input
 from hubert_lightning.pipeline.named_models import Shape
 from hubert_lightning.pipeline.recipe import Units
+from hubert_lightning.pipeline.shared_units import SharedUnits
 from hubert_lightning.runs.stages import Stage
 from hubert_lightning.settings.classes import name_of
 from hubert_lightning.units.features import is_model, open_features, require_learned_codebook
@@ -17,51 +18,80 @@ if TYPE_CHECKING:
     from hubert_lightning.pipeline.plan import Plan
 
 
-def plan_units(plan: "Plan", name: str, targets: list[Units], labelled: list[Input]) -> list[str]:
-    """Cluster, label and score. Returns the folder of each set of units."""
-    folders = [f"{name}/units{number if len(targets) > 1 else ''}" for number in range(1, len(targets) + 1)]
-    clusterings: list[dict[str, Any]] = []
-    identities = []
-    for folder, units in zip(folders, targets, strict=True):
-        call = units.arguments | {"sampling": asdict(plan.recipe.sampling)}
-        identity = dict(call)
-        shape = None
-        if is_model(units.features):
-            call["features"], shape, identity["features"] = plan.models.find(name_of(units.features))
-        if units.choose_quantizer()[0].is_learned_by_model:
-            layers = plan.models.codebook_layers(name_of(units.features)) if shape else []
-            require_learned_codebook(name_of(units.features), layers, units.layer)
-        _require_suitable(units, shape)
-        if units.layer == "best":
-            call["sweep"], judged_by = _sweep(plan, name)
-            identity |= judged_by
-        corpora = [each.location for each in plan.train]
-        clusterings.append(call | {"corpus": corpora, "codebook": f"{folder}/codebook.safetensors"})
+@dataclass(frozen=True)
+class PlannedUnits:
+    """One set of units."""
+
+    folder: str | None
+    """In the run, unless all its labels are borrowed."""
+    labels: list[str]
+    """For each corpus. The validation's come last."""
+    shared: list[str]
+    """The paths that it was named by, if it was made elsewhere."""
+
+
+def plan_units(
+    plan: "Plan", name: str, targets: list[Units | SharedUnits], labelled: list[Input]
+) -> list[PlannedUnits]:
+    """Cluster, label and score whatever has not been made elsewhere."""
+    own = [units for units in targets if isinstance(units, Units) or units.codebook]
+    folders = iter(f"{name}/units{number if len(own) > 1 else ''}" for number in range(1, len(own) + 1))
+    planned, clusterings, identities, labellings, scorings = [], [], [], [], []
+    for units in targets:
+        borrowed: list[str | None] = [None] * len(labelled)
+        if isinstance(units, SharedUnits):
+            borrowed = units.labels_for(labelled)
+            if not units.codebook:
+                planned.append(PlannedUnits(None, list(filter(None, borrowed)), units.names))
+                continue
+        folder = next(folders)
+        call, identity, features = _clustering(plan, name, units) if isinstance(units, Units) else _copying(units)
+        clusterings.append(call | {"codebook": f"{folder}/codebook.safetensors"})
         identities.append(identity)
+        labels = [found or f"{folder}/labels/{each.name}" for each, found in zip(labelled, borrowed, strict=True)]
+        coding = {key: clusterings[-1][key] for key in ("codebook", "precision")}
+        for each, location in zip(labelled, labels, strict=True):
+            if location not in borrowed:
+                labellings.append({"corpus": each.location, "labels": location} | coding)
+        scoring = {"folder": folder, "features": features, "phones": plan.phones, "phone_tier": plan.phone_tier}
+        scorings.append(scoring | ({"labels": borrowed[-1]} if borrowed[-1] else {}))
+        planned.append(PlannedUnits(folder, labels, units.names if isinstance(units, SharedUnits) else []))
+    if not own:
+        return planned
+
     settings = {"targets": identities, "train": [each.fingerprint for each in plan.train]}
     plan.stages.append(Stage(f"{name}.cluster", "cluster", clusterings, [c["codebook"] for c in clusterings], settings))
+    outputs, traces = ([f"{call['labels']}/{end}" for call in labellings] for end in ("labels.json", "*.tar"))
+    plan.stages.append(Stage(f"{name}.label", "label", labellings, outputs, {"valid": plan.valid.fingerprint}, traces))
+    outputs = [f"{call['folder']}/quality.json" for call in scorings]
+    plan.stages.append(Stage(f"{name}.evaluate", "evaluate", scorings, outputs, {"phones": plan.alignments}))
+    return planned
 
-    calls = [
-        {"corpus": each.location, "labels": f"{folder}/labels/{each.name}"}
-        | {key: clustering[key] for key in ("codebook", "precision")}
-        for folder, clustering in zip(folders, clusterings, strict=True)
-        for each in labelled
-    ]
-    outputs, traces = ([f"{call['labels']}/{end}" for call in calls] for end in ("labels.json", "*.tar"))
-    plan.stages.append(Stage(f"{name}.label", "label", calls, outputs, {"valid": plan.valid.fingerprint}, traces))
 
-    calls = [
-        {
-            "folder": folder,
-            "features": name_of(units.features),
-            "phones": plan.phones,
-            "phone_tier": plan.phone_tier,
-        }
-        for folder, units in zip(folders, targets, strict=True)
-    ]
-    outputs = [f"{folder}/quality.json" for folder in folders]
-    plan.stages.append(Stage(f"{name}.evaluate", "evaluate", calls, outputs, {"phones": plan.alignments}))
-    return folders
+def _clustering(plan: "Plan", name: str, units: Units) -> tuple[dict[str, Any], dict[str, Any], str]:
+    """The arguments of `cluster`, what decides its result, and the features' name."""
+    call = units.arguments | {"sampling": asdict(plan.recipe.sampling)}
+    identity = dict(call)
+    shape = None
+    if is_model(units.features):
+        call["features"], shape, identity["features"] = plan.models.find(name_of(units.features))
+    if units.choose_quantizer()[0].is_learned_by_model:
+        layers = plan.models.codebook_layers(name_of(units.features)) if shape else []
+        require_learned_codebook(name_of(units.features), layers, units.layer)
+    _require_suitable(units, shape)
+    if units.layer == "best":
+        call["sweep"], judged_by = _sweep(plan, name)
+        identity |= judged_by
+    return call | {"corpus": [each.location for each in plan.train]}, identity, name_of(units.features)
+
+
+def _copying(units: SharedUnits) -> tuple[dict[str, Any], dict[str, Any], str]:
+    """The same for a given codebook. The run keeps a copy, since its labels mean nothing without it."""
+    settings, fingerprint = (units.codebook_header[key] for key in ("settings", "fingerprint"))
+    call = {"copy_of": str(units.codebook), "named": units.names[0], "fingerprint": fingerprint}
+    call |= {"corpus": [], "features": None, "layer": None, "precision": settings.get("precision", "auto")}
+    features = "a given model" if "encoder" in settings["features"] else settings["features"]["kind"]
+    return call, {"codebook": fingerprint}, features
 
 
 def _sweep(plan: "Plan", name: str) -> tuple[dict[str, Any], dict[str, Any]]:

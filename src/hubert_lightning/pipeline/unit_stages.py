@@ -12,7 +12,7 @@ from hubert_lightning.evaluation.quality import evaluate
 from hubert_lightning.runs.stages import LAYERS_FILE
 from hubert_lightning.system.files import read_json, remove_partials, write_json
 from hubert_lightning.units.cluster import cluster
-from hubert_lightning.units.codebook import read_header
+from hubert_lightning.units.codebook import Codebook, read_header
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,26 @@ def cluster_stage(
     return fit
 
 
-def evaluate_stage(folder: str, features: str, phones: str | None, phone_tier: str | None = None) -> dict[str, Any]:
+def copy_stage(copy_of: str, fingerprint: str, codebook: str) -> dict[str, Any]:
+    """In place of clustering, for a codebook that is given."""
+    remove_partials(Path(codebook).parent)
+    if not Path(codebook).exists():
+        given = Codebook.load(Path(copy_of))
+        if given.header["fingerprint"] != fingerprint:
+            raise UserError(
+                f"{copy_of} has changed since this run was planned. To take it as it is, repeat `hubert run`."
+            )
+        given.save(Path(codebook))
+    return read_header(Path(codebook)).get("fit", {})
+
+
+def evaluate_stage(
+    folder: str, features: str, phones: str | None, phone_tier: str | None = None, labels: str | None = None
+) -> dict[str, Any]:
+    """`labels` are the validation audio's, if they are another run's."""
     remove_partials(Path(folder))
-    settings, labels = read_header(Path(folder, "codebook.safetensors"))["settings"], LabelSet(f"{folder}/labels/valid")
+    settings = read_header(Path(folder, "codebook.safetensors"))["settings"]
+    scored = LabelSet(labels or f"{folder}/labels/valid")
     if settings.get("quantizer") == "learned":
         features += ", own codebook"
     elif settings["features"]["standardize"]:
@@ -54,11 +71,11 @@ def evaluate_stage(folder: str, features: str, phones: str | None, phone_tier: s
         "layer": settings["features"].get("layer"),
         "context": settings.get("context") or None,
         "lattice": settings.get("lattice"),
-        "clusters": len(labels.counts),
-        **{name: labels.header[name] for name in ("used_units", "entropy_bits")},
+        "clusters": len(scored.counts),
+        **{name: scored.header[name] for name in ("used_units", "entropy_bits")},
     }
     if phones:
-        scores = evaluate(labels.location, Path(phones), phone_tier=phone_tier)
+        scores = evaluate(scored.location, Path(phones), phone_tier=phone_tier)
         row |= {name: scores[name] for name in SCORES}
     write_json(Path(folder, "quality.json"), row)
     return row

@@ -6,6 +6,7 @@ from hubert_lightning.fit.parsing import parse_fit_settings, task_of
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.pipeline.probes import probe_sees
 from hubert_lightning.settings.classes import name_of
+from hubert_lightning.units.codebook import Codebook
 from hubert_lightning.units.features import is_model, open_features
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def reads_video(plan: "Plan") -> bool:
         if probe.model.get("init_from", plan.models.last) not in plan.models.own and probe_sees(plan, probe):
             return True
     units = [*recipe.scored.values()]
-    units += [each for own in recipe.rounds.values() if not isinstance(own.targets, str) for each in own.targets]
+    units += [each for own in recipe.rounds.values() for each in own.clusterings]
     tasks = [task_of(parse_fit_settings(each.fit, f"{name}.train")) for name, each in recipe.rounds.items()]
     starts = [task.settings.get("init_from") for task in tasks]
     specs = [task.encoder_shape(None).input_spec for task in tasks if not task.settings.get("init_from")]
@@ -30,6 +31,7 @@ def reads_video(plan: "Plan") -> bool:
             frontend = recipe.finetune.model.get("encoder", {}).get("frontend", "waveform")
             specs.append(EncoderConfig(frontend=frontend).input_spec)
     specs += [open_features(each.features, None, False).input_spec for each in units if not is_model(each.features)]
+    specs += [Codebook.load(each.codebook).features.input_spec for each in plan.sharing.units if each.codebook]
     named = [*filter(None, starts), *(name_of(each.features) for each in units if is_model(each.features))]
     specs += [plan.models.find(name)[1].input_spec for name in named if name not in plan.models.own]
     return any(spec.sees for spec in specs)

@@ -1,5 +1,6 @@
 """A run on disk: the list of stages that local and SLURM runs both follow."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -74,7 +75,8 @@ def _inputs(kind: Kind, call: dict[str, Any]) -> list[str]:
         case "label":
             corpora, codebooks = [call["corpus"]], [call["codebook"]]
         case "evaluate":
-            labels, codebooks = [f"{call['folder']}/labels/valid"], [f"{call['folder']}/codebook.safetensors"]
+            labels = [call.get("labels", f"{call['folder']}/labels/valid")]
+            codebooks = [f"{call['folder']}/codebook.safetensors"]
         case "measure":
             return [OWN_SETTINGS, *call["reads"]]
         case "train":
@@ -102,6 +104,8 @@ class Run:
     """The last training stage's, or a probe's if nothing else is trained."""
     stages: list[Stage]
     phone_tier: str | None = None
+    borrowed: dict[str, str | None] = field(default_factory=dict)
+    """The headers of other runs' corpora and labels, with their fingerprints unless they were still to be made."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -146,21 +150,37 @@ class Run:
     def maker(self, path: str) -> Stage | None:
         return next((stage for stage in self.stages if path in stage.outputs), None)
 
+    def needs(self, stage: Stage) -> list[Stage]:
+        """The stages that it waits for. The report waits for all the others to end, whether they succeed or not."""
+        earlier = self.stages[: self.stages.index(stage)]
+        if stage.kind == "report":
+            return earlier
+        # A setting of the user's own task or callback may name a file of the run, such as round1/model.ckpt.
+        inputs, arguments = set(stage.inputs), json.dumps(stage.calls)
+
+        def is_read(path: str) -> bool:
+            return path in inputs or any(json.dumps(name) in arguments for name in (path, str(self.folder / path)))
+
+        return [each for each in earlier if any(map(is_read, each.outputs))]
+
     def with_dependents(self, stages: list[Stage]) -> list[Stage]:
         """In the run's order. The report depends on everything."""
         found: list[Stage] = []
         for stage in self.stages:
-            if stage in stages or stage.kind == "report" or any(self.maker(path) in found for path in stage.inputs):
+            if stage in stages or stage.kind == "report" or any(each in found for each in self.needs(stage)):
                 found.append(stage)
         return found
 
     def present_inputs(self, stage: Stage, remote: bool = True) -> list[str | None]:
+        """Without `remote`, inputs at URLs and borrowed ones are not read. Another run's redo outdates nothing here."""
         present: list[str | None] = []
         for path in stage.inputs:
             if path == OWN_SETTINGS:
                 present.append(fingerprint(stage.settings))
+            elif remote or not (is_url(path) or path in self.borrowed):
+                present.append(fingerprint_of(self.folder, path))
             else:
-                present.append(fingerprint_of(self.folder, path) if remote or not is_url(path) else None)
+                present.append(None)
         return present
 
     def made_from(self, stage: Stage) -> list[str | None]:

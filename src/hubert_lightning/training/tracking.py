@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.system.files import write_json
 from hubert_lightning.training.wandb_run import STEP_KEY, WandbRun, has_login, user_mode
+from hubert_lightning.training.wandb_trial import Trial
 
 METRICS_FILE = "metrics.jsonl"
 CLIPS = 4
@@ -40,6 +41,10 @@ class WandbConfig:
         mode = user_mode()
         return mode if mode in ("offline", "disabled") or has_login() else "offline"
 
+    def start(self, folder: Path) -> WandbRun:
+        names = {name: getattr(self, name) for name in ("project", "entity", "group", "name")}
+        return WandbRun(folder.absolute(), self.resolved_mode, **names)
+
 
 class Tracker(Logger):
     """Only rank 0 logs."""
@@ -49,6 +54,7 @@ class Tracker(Logger):
         self.folder, self.config = folder, config
         self._wandb: WandbRun | None = None
         self._has_audio = False
+        self._prefix = Trial.prefix or ""  # the stages of a sweep's trial share one wandb run
 
     @property
     def name(self) -> str:
@@ -74,6 +80,7 @@ class Tracker(Logger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        params = {self._prefix + name: value for name, value in dict(params).items()}
         self._started().send(lambda run: run.config.update(params, allow_val_change=True))
 
     @rank_zero_only
@@ -82,6 +89,7 @@ class Tracker(Logger):
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / METRICS_FILE).open("a") as file:
             file.write(json.dumps(row) + "\n")
+        row = {key if key == STEP_KEY else self._prefix + key: value for key, value in row.items()}
         self._started().send(lambda run: run.log(row))  # with `step=`, wandb would drop steps repeated after a crash
 
     @rank_zero_only
@@ -93,7 +101,7 @@ class Tracker(Logger):
         def log(run: Any) -> None:
             import wandb
 
-            run.log({STEP_KEY: step, key: wandb.Table(list(columns), rows)})
+            run.log({STEP_KEY: step, self._prefix + key: wandb.Table(list(columns), rows)})
 
         self._started().send(log)
 
@@ -109,28 +117,28 @@ class Tracker(Logger):
             import wandb
 
             audio = [wandb.Audio(clip, SAMPLE_RATE, name) for name, clip in copies.items()]
-            run.log({STEP_KEY: step, "valid/audio": audio})
+            run.log({STEP_KEY: step, f"{self._prefix}valid/audio": audio})
 
         self._started().send(log)
         self._has_audio = True
 
     @rank_zero_only
     def log_file(self, path: Path, kind: str) -> None:
-        path = path.absolute()
+        path, name = path.absolute(), self._prefix.replace("/", "-") + path.stem
         self._started().send(
-            lambda run: run.log_artifact(str(path), name=f"{path.stem}-{run.id}", type=kind), path.stat().st_size
+            lambda run: run.log_artifact(str(path), name=f"{name}-{run.id}", type=kind), path.stat().st_size
         )
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
         if self._wandb:
             run, self._wandb = self._wandb, None
-            run.finish(status)
+            if run is not Trial.run or status == "preempted":  # a trial's run goes on to its next stage
+                run.finish(status)
 
     def _started(self) -> WandbRun:
         if self._wandb is None:
-            names = {name: getattr(self.config, name) for name in ("project", "entity", "group", "name")}
-            self._wandb = WandbRun(self.folder.absolute(), self.config.resolved_mode, **names)
+            self._wandb = Trial.join(self.folder, self.config.resolved_mode) or self.config.start(self.folder)
         return self._wandb
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import shlex
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from queue import SimpleQueue
 from typing import Any, ClassVar
 
 from hubert_lightning.system.files import write_text
+from hubert_lightning.system.signals import received_signals
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,11 @@ def user_mode() -> str:
         return "disabled"
     mode = user_settings().mode
     return {"dryrun": "offline", "run": "online"}.get(mode, mode)
+
+
+def trial_id() -> str | None:
+    """The id of the sweep's trial, if `wandb agent` has started this process."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
 def job_variables() -> dict[str, str]:
@@ -104,18 +111,30 @@ class WandbRun:
     def finish(self, status: str) -> None:
         if self.run is None:
             return
+        if signal.SIGINT in received_signals and status == "preempted":  # a sweep must not hand it out again
+            status = "stopped"
+        if not self._finish(status) and status == "preempted" and trial_id() and self._mode == "online":
+            # The job's SIGTERM has ended wandb's service too, and the sweep has yet to hear that it is to requeue.
+            again = WandbRun(self.folder, lambda: "online", **self.names)
+            if again.run is not None:
+                again._finish(status)
+
+    def _finish(self, status: str) -> bool:
+        """Whether wandb has taken everything."""
         if status == "preempted":
             self.send(lambda run: run.mark_preempting())
-        self._exit_code = int(status != "success")
+        self._exit_code, has_finished = int(status != "success"), False
         self._actions.put(None)
         try:
             self._sent.result(FINISH_SECONDS + self._upload_seconds if status == "success" else HURRIED_SECONDS)
+            has_finished = True
         except Exception as error:
             log.warning("wandb did not finish: %s. To upload what it has: %s", _one_line(error), self._sync_command)
             if status == "success" and isinstance(error, TimeoutError):
                 self._note_fallback("disabled" if self._mode == "offline" else "offline")
         self._stop_service()
         self.run = None
+        return has_finished
 
     def _start(self, mode: str) -> None:
         if mode != "disabled" and (fallback := self._noted_fallback()) not in (None, mode):
@@ -129,7 +148,7 @@ class WandbRun:
         settings = user_settings()
         seconds = settings.init_timeout if "init_timeout" in settings.model_fields_set else START_SECONDS
         try:
-            self.run = _in_thread(partial(self._init, mode, seconds)).result(seconds + HURRIED_SECONDS)
+            self.run = in_thread(partial(self._init, mode, seconds)).result(seconds + HURRIED_SECONDS)
         except Exception as error:
             self._stop_service()  # which would refuse the id a second time
             if mode == "offline":
@@ -139,17 +158,23 @@ class WandbRun:
             log.warning("wandb could not go online at %s: %s", settings.base_url, _one_line(error))
             self._note_fallback("offline")
             return self._start("offline")
-        self._mode, self._sync_command = mode, shlex.join(["wandb", "sync", self.run.settings.sync_dir])
+        self._begin_sending(mode)
         if mode == "offline":
             log.info("wandb is offline. To upload: %s", self._sync_command)
-        self._sent = _in_thread(self._send_all)
+
+    def _begin_sending(self, mode: str) -> None:
+        self._mode, self._sync_command = mode, shlex.join(["wandb", "sync", self.run.settings.sync_dir])
+        self._sent = in_thread(self._send_all)
 
     def _init(self, mode: Any, seconds: float) -> Any:
         import wandb
 
         id_file = self.folder / "wandb-id.txt"
         if not id_file.exists():
-            write_text(id_file, secrets.token_hex(6))
+            write_text(id_file, trial_id() or secrets.token_hex(6))
+        identity = {"id": id_file.read_text(), "project": user_settings().project or "hubert-lightning"}
+        if trial_id():  # the agent's variables decide both, and wandb warns if they are given
+            identity = {}
         settings = wandb.Settings(
             console="off",
             init_timeout=seconds,
@@ -159,11 +184,11 @@ class WandbRun:
         if mode == "offline":
             settings.silent = True
         run = wandb.init(
-            id=id_file.read_text(),
+            id=identity.get("id"),
             resume="allow",
             mode=mode,
             dir=self.folder,
-            project=self.names["project"] or user_settings().project or "hubert-lightning",
+            project=self.names["project"] or identity.get("project"),
             entity=self.names["entity"],
             group=self.names["group"],
             name=self.names["name"],
@@ -182,6 +207,9 @@ class WandbRun:
                 if not has_warned:
                     log.warning("wandb missed something, and the work goes on: %s", _one_line(error))
                 has_warned = True
+        self._close(run)
+
+    def _close(self, run: Any) -> None:
         run.finish(exit_code=self._exit_code)
 
     def _stop_service(self) -> None:
@@ -193,7 +221,7 @@ class WandbRun:
             if wandb.run is None and singleton().most_recent_active_run in (None, self.run):  # the caller has no run
                 settings = user_settings().clone()
                 with suppress(Exception):
-                    _in_thread(wandb.teardown).result(HURRIED_SECONDS)
+                    in_thread(wandb.teardown).result(HURRIED_SECONDS)
                 user_settings().update_from_settings(settings)  # they were read in another directory
 
     def _note_fallback(self, mode: str) -> None:
@@ -208,7 +236,7 @@ class WandbRun:
         return None
 
 
-def _in_thread(function: Callable[[], Any]) -> Future[Any]:
+def in_thread(function: Callable[[], Any]) -> Future[Any]:
     """Python would wait at exit for an executor's thread."""
     future: Future[Any] = Future()
 

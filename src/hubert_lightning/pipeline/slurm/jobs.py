@@ -5,7 +5,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.slurm.site import Resources, Site, resources_for
+from hubert_lightning.runs.lenders import gone_message, maker_elsewhere
 from hubert_lightning.runs.stages import SHARDED, Run, Stage
 from hubert_lightning.settings.classes import import_variables
 from hubert_lightning.system import slurm
@@ -119,3 +121,26 @@ def queue(run: Run) -> dict[str, list[QueueEntry]]:
 def active_jobs(run: Run) -> dict[str, str]:
     """The id of each job that is queued or running, by name."""
     return {name: entries[0].id for name, entries in queue(run).items() if any(entry.is_active for entry in entries)}
+
+
+def is_queued(run: Run, stage: Stage, active: dict[str, str]) -> bool:
+    return any(name in active for name in job_names(run, stage))
+
+
+def lenders_jobs(run: Run, stage: Stage, can_wait: bool = True) -> list[str]:
+    """The ids of other runs' jobs that are to make what a stage borrows. It is refused if no job will."""
+    ids = []
+    for path in (path for path in stage.inputs if path in run.borrowed and not Path(path).exists()):
+        if not (maker := maker_elsewhere(path)):
+            raise UserError(gone_message(stage, path))
+        lender, making = maker
+        job = active_jobs(lender).get(job_names(lender, making)[-1])
+        if job and can_wait:
+            ids.append(job)
+        elif not Path(path).exists():  # its job may have ended just now
+            remedy = "Wait for it, or add --slurm to queue behind it" if job else "Run or submit that run first"
+            raise UserError(
+                f"{stage.name} needs {Path(path).parent}, which {making.name} of {lender.folder} has yet to make. "
+                f"{remedy}."
+            )
+    return list(dict.fromkeys(ids))

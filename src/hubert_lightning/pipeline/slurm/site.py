@@ -65,7 +65,8 @@ Site = dict[Kind, Resources]
 
 def resources_for(stage: Stage, site: Site) -> Resources:
     """Only pre-training's updates are large. Other training takes no more devices than an update has packs."""
-    resources = site[stage.kind]
+    only_copies = stage.kind == "cluster" and all("copy_of" in call for call in stage.calls)
+    resources = site["evaluate" if only_copies else stage.kind]
     if stage.kind != "train" or stage.trains_a_round:
         return resources
     packs = stage.packs_per_update
