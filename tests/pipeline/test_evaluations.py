@@ -112,6 +112,7 @@ def test_an_entry_that_a_flag_adds_leaves_the_recipes_own_alone():
         ("--sweep.minuets=3", "unknown setting minuets"),
         ("--sweep.minutes=many", "minutes"),
         ("--score.dev.beam=5", "Give --lm too"),
+        ("--score.dev.length_penalty=1", "Only a model with a decoder"),
         ("--score.dev.model=round1", "has no recognition head"),
         ("--score.dev.against=lost.jsonl", "is not a file"),
         ("--probe.mine.preset=quick", "needs a `task`"),

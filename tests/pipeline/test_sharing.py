@@ -121,6 +121,7 @@ def test_scored_units_get_only_the_labels_that_they_lack_and_the_next_arm_none()
         ([*arm(), "--rounds.round1.targets.clusters=5"], "Give one of them"),
         ([*arm(), "--scored.x.like=round1"], "made elsewhere"),
         ([*arm(), "--abx.units=round1"], "Give their codebook as `model`"),
+        (["run", "base", *arm()[2:], "--rounds.round2.targets=[round1]"], "must stand alone"),
         (["run", "finetune", *arm()[2:]], "this recipe has none"),
         (["run", "recipe.yaml", *AUDIO], "--out"),
     ],
@@ -186,6 +187,7 @@ def test_a_failed_arm_stops_only_what_needs_it():
     result = hubert(*FIRST, f"--rounds.bad.trainer.callbacks={failing}", fails=True)
     assert ran(result) == ["bad.train", "good.train", "good-units.cluster", "good-units.label", "good-units.evaluate"]
     assert "bad.train failed, and the stages that do not need it go on" in result.err
+    assert result.err.endswith("error: bad.train failed: This arm has diverged.\n")
     rows = status("first")
     assert (
         rows["bad.train"]["state"] == "failed"

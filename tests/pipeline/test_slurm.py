@@ -193,7 +193,7 @@ def test_three_arms_on_one_label_set_train_at_once_and_a_fourth_fails_alone(arms
     other = ["run", "one.yaml", "--targets", "run/round1", "--out", "other", "--model.learning_rate=1e-3", meeting]
     assert "add --slurm to queue behind it" in refusal(*other)
     waiting, _ = hubert(*other, "--slurm", "site.yaml", "--json").json
-    assert waiting["state"] == "queued" and "run/round1/units/labels/valid" in waiting["cause"]
+    assert waiting["state"] == "queued" and waiting["cause"] == f"It needs round1.label of {Path('run').resolve()}."
     subprocess.run(["scontrol", "release", states("run")["round1.label"]["job"].split(",")[0]], check=True)
     wait_until(lambda: not ask("squeue", "--noheader"), 300)
 

@@ -157,12 +157,20 @@ def test_every_panel_of_the_dashboard_is_logged_by_a_run(speech, tmp_path):
     train = min((speech / "train").iterdir())
     sources = ["--train", train, "--valid", speech / "valid", "--phones", speech / "valid.phones.ctm"]
     hubert("run", tmp_path / "tiny.yaml", *sources, "--out", tmp_path / "run", "--prepare.workers=1")
+    decoder = [
+        "--task=decoder",
+        "--model.decoder={layers: 1, width: 16, heads: 2, ffn_width: 16}",
+        "--trainer.max_steps=1",
+    ]
+    corpus = tmp_path / "run/corpus/valid"
+    decoder += [f"--model.init_from={tmp_path / 'run/round1'}", f"--data.train={corpus}", f"--data.valid={corpus}"]
+    hubert("fit", *decoder, "--data.batch_seconds=20", "--data.pack_seconds=20", "--trainer.limit_val_batches=1")
     panels = [keys for section in CURVES.values() for keys in section.values()] + list(BARS.values())
     logged = {key for row in history(tmp_path) for key in row}
     assert {key for keys in panels for key in keys} | {"valid/transcripts"} <= logged
     assert sum(len(section.panels) for section in workspace("team", "project").sections) == len(panels)
 
-    runs = {run.run_id: run for run in records(tmp_path, "run")}.values()
+    runs = {run.run_id: run for run in records(tmp_path / "run", "run")}.values()
     stages = [row["stage"] for row in hubert("status", tmp_path / "run", "--json").json if row["stage"] != "report"]
     assert sorted(run.display_name for run in runs) == sorted(stages) and len({run.run_group for run in runs}) == 1
     uploads = [artifact for artifact in records(tmp_path, "artifact") if artifact.type != "run_table"]

@@ -39,6 +39,7 @@ def _run_stages(run: Run) -> None:
     """A failure stops only the stages that need its result. The command fails once the others have run."""
     failures: dict[str, BaseException] = {}
     lost: list[Stage] = []  # those that have failed, and all that need them
+    has_gone_on = False
     for number, stage in enumerate(run.stages, 1):
         if not _is_due(run, stage, lost):
             continue
@@ -51,12 +52,13 @@ def _run_stages(run: Run) -> None:
             failures[stage.name] = _without_variables(error)
             lost = run.with_dependents([*lost, stage])
             if any(_is_due(run, later, lost) for later in run.stages[number:]):
+                has_gone_on = True
                 log.error(
                     "%s failed, and the stages that do not need it go on: %s", stage.name, _cause(run, stage, error)
                 )
         gc.collect()
         torch.cuda.empty_cache()
-    if len(failures) > 1:
+    if len(failures) > 1 or (has_gone_on and all(isinstance(error, UserError) for error in failures.values())):
         causes = (f"{name} failed: {_cause(run, run.stage(name), error)}" for name, error in failures.items())
         raise UserError(" ".join(causes))
     if failures:

@@ -1,6 +1,7 @@
 """Planning the stages that run `score`, `align`, `sweep` or `abx`, with every check that needs no computing."""
 
 import hashlib
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,17 +12,21 @@ from hubert_lightning.evaluation.abx_items import is_item_file, read_items
 from hubert_lightning.evaluation.alignments import read_alignments
 from hubert_lightning.evaluation.pieces import require_phones
 from hubert_lightning.evaluation.quality import unmatched_error
+from hubert_lightning.inference.align import NEEDS_CTC
+from hubert_lightning.inference.decoding import Decoding
 from hubert_lightning.inference.language_model import read_words
 from hubert_lightning.inference.listener import require_streams
 from hubert_lightning.inference.options import require_positive
 from hubert_lightning.interop.loading import load_recognizer
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.encoder_decoder import EncoderDecoder
 from hubert_lightning.pipeline.evaluations import Measure
 from hubert_lightning.pipeline.inputs import Input, open_input
 from hubert_lightning.pipeline.named_models import Shape
 from hubert_lightning.pipeline.recipe import TEACHER, Preparation
 from hubert_lightning.prepare.overlap import overlap
 from hubert_lightning.runs.stages import ERRORS_FILE, FINETUNE, RESULT_FILE, Stage
+from hubert_lightning.tasks.sequence_to_sequence import SequenceToSequence
 from hubert_lightning.units.codebook import is_safetensors, read_header
 from hubert_lightning.units.features import BUILT_IN
 
@@ -54,6 +59,8 @@ class _Planner:
         self.reads: list[str] = []
         """What it reads of the run's own."""
         self.facts: dict[str, Any] = {}
+        self.have_decoders: list[bool] = []
+        """For each recogniser that it runs."""
 
     def score(self) -> None:
         options = self.arguments
@@ -79,10 +86,13 @@ class _Planner:
                 self._file("against", against)
             else:
                 self._recogniser("against", against)
+        Decoding(**{each.name: options[each.name] for each in fields(Decoding)}).require_effect(self.have_decoders)
         options["errors"] = f"{self.name}/{ERRORS_FILE}"
 
     def align(self) -> None:
         self._recognise()
+        if any(self.have_decoders):
+            raise UserError(f"{self.subject} has a decoder, which gives no times. {NEEDS_CTC}")
         self.arguments["out"] = f"{self.name}/{'times.ctm' if self.measure.format == 'ctm' else 'textgrids'}"
 
     def sweep(self) -> None:
@@ -138,8 +148,10 @@ class _Planner:
         if name in self.plan.models.own and name != FINETUNE:
             raise UserError(f"{name} has no recognition head. Add a section `finetune`, and leave out `{key}`.")
         shape = self._model(key, name)
-        if name != FINETUNE:
-            load_recognizer(self.arguments[key])
+        if name == FINETUNE:
+            self.have_decoders.append(isinstance(self.plan.trainings[FINETUNE].task, SequenceToSequence))
+        else:
+            self.have_decoders.append(isinstance(load_recognizer(self.arguments[key]), EncoderDecoder))
         assert isinstance(shape, EncoderConfig)
         return require_streams(name, shape, self.arguments["streams"])
 

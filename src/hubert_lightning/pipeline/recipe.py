@@ -304,6 +304,8 @@ def _targets(key: str, targets: Any, changed: Any, earlier: list[str]) -> list[U
             f"rounds.{key}.targets must be settings such as {{features: mfcc}}, the path of another run's units, "
             "a label folder or a codebook, a list of those, or an earlier round."
         )
+    if named := [each for each in targets if each in earlier]:
+        raise UserError(f"rounds.{key}.targets lists the round {named[0]}. An earlier round's name must stand alone.")
     if changed and not any(isinstance(each, dict) for each in targets):
         raise UserError(f"{key} takes its targets from {targets[0]}, so they have no {next(iter(changed))} to set.")
     place = f"rounds.{key}.targets"

@@ -6,6 +6,7 @@ from typing import Any
 
 from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, PROGRESS_FILE
 from hubert_lightning.pipeline.slurm.jobs import JOB_FILE, QueueEntry, job_names, queue
+from hubert_lightning.runs.lenders import gone_message, maker_elsewhere
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.system.files import has_writer, read_json
 
@@ -73,8 +74,10 @@ def _state(run: Run, stage: Stage, entries: list[QueueEntry]) -> tuple[str, str 
 
 
 def _unmade_elsewhere(run: Run, stage: Stage) -> str | None:
-    missing = [Path(path).parent for path in stage.inputs if path in run.borrowed and not Path(path).exists()]
-    return f"It needs {missing[-1]}, which is not there." if missing else None
+    missing = [path for path in stage.inputs if path in run.borrowed and not Path(path).exists()]
+    if missing and (maker := maker_elsewhere(missing[-1])):
+        return f"It needs {maker[1].name} of {maker[0].folder}."
+    return gone_message(stage, missing[-1]) if missing else None
 
 
 def _text(path: Path) -> str:

@@ -172,15 +172,15 @@ class Run:
         return found
 
     def present_inputs(self, stage: Stage, remote: bool = True) -> list[str | None]:
-        """Without `remote`, inputs at URLs and borrowed ones are not read. Another run's redo outdates nothing here."""
+        """Without `remote`, URLs are not read, and what is borrowed is as planned: a lender's redo outdates nothing."""
         present: list[str | None] = []
         for path in stage.inputs:
             if path == OWN_SETTINGS:
                 present.append(fingerprint(stage.settings))
-            elif remote or not (is_url(path) or path in self.borrowed):
-                present.append(fingerprint_of(self.folder, path))
+            elif not remote and (is_url(path) or path in self.borrowed):
+                present.append(self.borrowed.get(path))
             else:
-                present.append(None)
+                present.append(fingerprint_of(self.folder, path))
         return present
 
     def made_from(self, stage: Stage) -> list[str | None]:
