@@ -19,8 +19,9 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models import decoder_search
 from hubert_lightning.models.clip import Clip, InputSpec
-from hubert_lightning.models.decoder import Decoder, DecoderConfig, Hypotheses
+from hubert_lightning.models.decoder import Decoder, DecoderConfig
 from hubert_lightning.models.decoder_search import SearchConfig, search
+from hubert_lightning.models.hypotheses import Hypotheses
 from hubert_lightning.models.orthography import tidy
 from hubert_lightning.models.pauses import cut_at_pauses
 from hubert_lightning.models.pieces import END, UNKNOWN, Pieces
@@ -115,21 +116,18 @@ def without_cache(decoder, encoded, sequences):
 @torch.no_grad()
 def test_the_cache_changes_nothing_however_hypotheses_branch_and_utterances_leave():
     decoder, (encoded, frames) = random_decoder(9, 1), heard([5, 40, 12])
-    hypotheses, utterances = Hypotheses(decoder, encoded, frames), [0, 1, 2]
-    hypotheses.extend(torch.arange(3), torch.full((3,), END))
-    written = [(number, []) for number in utterances]
-    for step in range(6):
+    hypotheses, written = Hypotheses(decoder, encoded, frames), {number: [[]] for number in range(3)}
+    hypotheses.extend(torch.zeros(3, 1, dtype=torch.long), torch.full((3, 1), END))
+    for step in range(12):  # the cache outgrows its room
         if step == 3:
-            hypotheses.keep(np.array(utterances := [0, 2]))
-        own = [[row for row, (owner, _) in enumerate(written) if owner == number] for number in utterances]
-        parents = torch.tensor([rows[torch.randint(len(rows), ())] for rows in own for _ in range(4)])
-        pieces = torch.randint(2, 9, (len(parents),))
-        written = [
-            (written[row][0], [*written[row][1], int(piece)]) for row, piece in zip(parents, pieces, strict=True)
-        ]
-        expected = [without_cache(decoder, encoded.split(frames.lengths)[n], [each])[0][-1] for n, each in written]
-        found = hypotheses.extend(parents, pieces).log_softmax(1)
-        torch.testing.assert_close(found, torch.stack(expected), rtol=0, atol=1e-10)
+            del written[1]
+            hypotheses.keep(np.array([0, 2]))
+        parents, pieces = torch.randint(len(written[0]), (len(written), 4)), torch.randint(2, 9, (len(written), 4))
+        for number, own_parents, own_pieces in zip(written, parents.tolist(), pieces.tolist(), strict=True):
+            written[number] = [[*written[number][a], b] for a, b in zip(own_parents, own_pieces, strict=True)]
+        expected = [without_cache(decoder, encoded.split(frames.lengths)[n], own) for n, own in written.items()]
+        expected = torch.stack([torch.stack(each)[:, -1] for each in expected])
+        torch.testing.assert_close(hypotheses.extend(parents, pieces).log_softmax(2), expected, rtol=0, atol=1e-10)
 
 
 @settings(max_examples=15)

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,7 +13,6 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.kernels import Linear, attend, attend_causally, dropout, linear
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.kernels.precision import at_least_fp32, no_autocast
-from hubert_lightning.system.transfer import send
 
 FIRST_POSITION = 2  # as in fairseq, where 0 and 1 are kept for padding
 
@@ -116,52 +113,3 @@ class Decoder(nn.Module):
         """The multiplications by weights in a forward pass, for the logs."""
         weights = {name: each.numel() for name, each in self.named_parameters() if each.ndim > 1}
         return sum(size * (frames if "cross_kv" in name else pieces) for name, size in weights.items())
-
-
-class Hypotheses:
-    """The decoder part-way through the same number of hypotheses for each of some utterances.
-
-    It keeps every layer's keys and values: those of the pieces for each hypothesis, and those of the frames once for
-    all of an utterance's hypotheses.
-    """
-
-    def __init__(self, decoder: Decoder, encoded: Tensor, frames: Frames) -> None:
-        self.decoder, self.frames, self.steps = decoder, frames, 0
-        self._memories = [layer.keys_and_values(encoded) for layer in decoder.layers]
-        self._earlier: list[Tensor] = [
-            each.new_empty(0, len(frames.lengths), *each.shape[1:]) for each in self._memories
-        ]
-        """For each layer, (steps, hypotheses, 2, heads, head width)."""
-        self._rows: Frames | None = None
-
-    def extend(self, parents: Tensor, pieces: Tensor) -> Tensor:
-        """Each hypothesis is one of the last step's with one more piece. Returns the logits of its next piece."""
-        utterances = len(self.frames.lengths)
-        lengths = [len(pieces) // utterances] * utterances
-        if self._rows is None or self._rows.lengths != lengths:
-            self._rows = Frames.of_lengths(lengths).to(pieces.device)
-        x = self.decoder.embed(pieces, pieces.new_full((1,), self.steps))
-        for number, layer in enumerate(self.decoder.layers):
-            x = layer(x, self._rows, partial(self._look_back, number, parents), self._memories[number], self.frames)
-        self.steps += 1
-        return self.decoder.logits(x)
-
-    def keep(self, utterances: np.ndarray) -> None:
-        """Go on with some utterances only. The next `parents` still count all of the last step's hypotheses."""
-        rows, self.frames = frames_of(self.frames, utterances)
-        self._memories = [memory.index_select(0, rows) for memory in self._memories]
-
-    def _look_back(self, layer: int, parents: Tensor, qkv: Tensor) -> Tensor:
-        known = qkv.new_empty(self.steps + 1, *qkv[:, 1:].shape)
-        torch.index_select(self._earlier[layer], 1, parents, out=known[:-1])
-        known[-1], self._earlier[layer] = qkv[:, 1:], known
-        k, v = known.permute(2, 1, 3, 0, 4)  # each (hypotheses, heads, steps, head width)
-        return functional.scaled_dot_product_attention(qkv[:, 0, :, None], k, v)[:, :, 0]
-
-
-def frames_of(frames: Frames, utterances: np.ndarray) -> tuple[Tensor, Frames]:
-    """The rows of some utterances, in the given order, and where each of those then lies."""
-    lengths, device = np.array(frames.lengths), frames.index.device
-    chosen = Frames.of_lengths(lengths[utterances])
-    starts = torch.from_numpy((lengths.cumsum() - lengths)[utterances])
-    return send(starts[chosen.owner] + chosen.places(), device), chosen.to(device)

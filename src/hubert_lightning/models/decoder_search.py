@@ -13,7 +13,8 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.kernels import switch
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.ctc_prefixes import CtcPrefixes
-from hubert_lightning.models.decoder import Decoder, Hypotheses, frames_of
+from hubert_lightning.models.decoder import Decoder
+from hubert_lightning.models.hypotheses import Hypotheses, frames_of
 from hubert_lightning.models.pieces import END, UNKNOWN
 from hubert_lightning.system.transfer import send
 
@@ -89,8 +90,8 @@ class _Search:
         self.most_steps, self.limits = int(limits.max()), send(torch.from_numpy(limits), self.device)
         self.written = torch.full((count, 1, 1), END, device=self.device)
         """(..., steps + 1) the pieces so far, after the END that opens them."""
-        self.parents = torch.arange(count, device=self.device)[:, None]
-        """Where each one was among all of the last step's hypotheses."""
+        self.parents = torch.zeros(count, 1, dtype=torch.long, device=self.device)
+        """Which of the last step's hypotheses each one extends."""
         self.sums = self.limits.new_zeros(count, 1)
         """The decoder's log probabilities."""
         self.best = torch.full((count, self.most_steps + 1), END, device=self.device)
@@ -112,15 +113,15 @@ class _Search:
 
     def _step(self, step: int) -> None:
         beam, penalty = self.config.beam, self.config.length_penalty
-        logits = self.hypotheses.extend(self.parents.flatten(), self.written[..., -1].flatten())
-        sums = self.sums[..., None] + logits.log_softmax(1).unflatten(0, self.sums.shape)  # (..., pieces)
+        logits = self.hypotheses.extend(self.parents, self.written[..., -1])
+        sums = self.sums[..., None] + logits.log_softmax(2)  # (..., pieces)
         scores = sums.clone()
         if self.prefixes:
             weight = self.config.ctc_weight or 0
             scores = (1 - weight) * sums + weight * self.prefixes.scores()
         scores[..., UNKNOWN] = -math.inf
         scores.nan_to_num_(-math.inf, neginf=-math.inf)
-        (count, width, size), endings = scores.shape, scores[..., END].clone()
+        (_, width, size), endings = scores.shape, scores[..., END].clone()
         scores[..., END] = -math.inf
         going_on, chosen = scores.flatten(1).topk(min(beam, width * size))
 
@@ -138,12 +139,11 @@ class _Search:
         self._offer((leader / step**penalty).masked_fill(~never_ended, -math.inf), self.written[:, 0])
         self.done |= at_limit | is_beaten | is_hopeless
 
-        parents, pieces = chosen // size, chosen % size
+        self.parents, pieces = chosen // size, chosen % size
         self.sums = sums.flatten(1).gather(1, chosen).masked_fill(~going_on.isfinite(), -math.inf)
-        self.written = torch.cat([self.written.take_along_dim(parents[..., None], 1), pieces[..., None]], 2)
-        self.parents = parents + width * torch.arange(count, device=self.device)[:, None]
+        self.written = torch.cat([self.written.take_along_dim(self.parents[..., None], 1), pieces[..., None]], 2)
         if self.prefixes:
-            self.prefixes.extend(parents, pieces)
+            self.prefixes.extend(self.parents, pieces)
 
     def _offer(self, scores: Tensor, written: Tensor) -> None:
         """One candidate for each utterance. It is no shorter than the best so far, so it overwrites all of that."""
