@@ -87,12 +87,12 @@ def test_silence_and_ten_times_the_training_length_end_and_nothing_is_dropped(mo
     soundfile.write(
         tmp_path / "long.wav", np.concatenate([part for each in said for part in (each.audio, pause)]), 16_000
     )
-    soundfile.write(tmp_path / "silence.wav", np.zeros(32_000), 16_000)
+    soundfile.write(tmp_path / "silence.wav", rng.normal(0, 0.01, 96_000), 16_000)
     assert soundfile.info(tmp_path / "long.wav").duration > 10 * whole_seconds / 1.5
     for options in ([], ["--ctc-weight=0"]):
         heard = hubert("transcribe", model, tmp_path / "long.wav", tmp_path / "silence.wav", *options)
         long, silence = (line.partition("\t")[2].split() for line in heard.out.splitlines())
-        assert len(long) == pytest.approx(3 * len(said), rel=0.35) and len(silence) <= 4
+        assert len(long) == pytest.approx(3 * len(said), rel=0.35) and not silence
         assert "length limit" not in heard.err
     at_once = hubert("transcribe", model, tmp_path / "long.wav", "--ctc-weight=0", "--whole-seconds=60")
     assert len(at_once.out.split()) < len(said) and "length limit" not in at_once.err

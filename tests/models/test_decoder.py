@@ -23,7 +23,7 @@ from hubert_lightning.models.decoder import Decoder, DecoderConfig
 from hubert_lightning.models.decoder_search import SearchConfig, search
 from hubert_lightning.models.hypotheses import Hypotheses
 from hubert_lightning.models.orthography import tidy
-from hubert_lightning.models.pauses import cut_at_pauses
+from hubert_lightning.models.pauses import cut_at_pauses, is_lifeless
 from hubert_lightning.models.pieces import END, UNKNOWN, Pieces
 
 WIDTH = 16
@@ -226,3 +226,17 @@ def test_a_long_recording_is_cut_in_its_pauses_whatever_its_blocks(seed, sentenc
     assert torch.equal(torch.cat([part.video for part, _ in parts]), clip.video) and max(lengths) <= 125
     assert (len(parts) == 1) == (len(speaks) <= 125)
     assert not speaks[np.cumsum(lengths)[:-2]].any()  # the last cut has less room, as it must leave enough
+
+
+def test_a_clip_is_lifeless_only_if_no_stream_that_the_model_reads_changes():
+    torch.manual_seed(0)
+    hum, still, moving = 0.01 * torch.randn(48_000), torch.full((75, 8, 8), 90), torch.randint(255, (75, 8, 8))
+    word = hum * torch.where((torch.arange(48_000) - 40_000).abs() < 1600, 10, 1)
+    both, lips, audio = InputSpec(25, True, True), InputSpec(25, False, True), InputSpec()
+    for sound, picture, lifeless_for in [
+        (hum, still, [both, lips, audio]),
+        (0 * hum, moving, [audio]),
+        (word, still, [lips]),
+        (1e-2 * word, moving, []),
+    ]:
+        assert [each for each in (both, lips, audio) if is_lifeless(Clip(sound, picture), each)] == lifeless_for

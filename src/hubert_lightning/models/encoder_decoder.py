@@ -18,7 +18,7 @@ from hubert_lightning.models.decoder_search import SearchConfig, search
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.orthography import tidy
 from hubert_lightning.models.pack import Pack
-from hubert_lightning.models.pauses import cut_at_pauses
+from hubert_lightning.models.pauses import cut_at_pauses, is_lifeless
 from hubert_lightning.models.pieces import Pieces
 from hubert_lightning.models.recognizer import encode_for_head
 from hubert_lightning.models.vocabulary import Vocabulary
@@ -101,12 +101,12 @@ class EncoderDecoder(nn.Module):
     ) -> Iterator[Written]:
         """Recordings of any length, each in successive blocks. Without a `precision`, the caller's autocast holds."""
         device, input_spec = self.decoder.embeddings.device, self.encoder.input_spec
-        are_last: deque[bool] = deque()
+        begun: deque[tuple[bool, bool]] = deque()  # whether each part is lifeless, and its recording's last
 
         def parts() -> Iterator[Clip]:
             for blocks in recordings:
                 for part, is_last in cut_at_pauses(blocks, self.whole_seconds, input_spec):
-                    are_last.append(is_last)
+                    begun.append((is_lifeless(part, input_spec), is_last))
                     yield part
 
         def in_precision() -> AbstractContextManager[Any]:
@@ -121,7 +121,8 @@ class EncoderDecoder(nn.Module):
             with in_precision():
                 texts = self.write(encoded, Frames.of_lengths(lengths).to(device), self.search)
             for written in texts:
-                so_far.append(written)
-                if are_last.popleft():
+                lifeless, is_last = begun.popleft()
+                so_far += [] if lifeless else [written]  # there the decoder has invented a text
+                if is_last:
                     yield Written(tidy(" ".join(each.text for each in so_far)), all(each.ended for each in so_far))
                     so_far = []
