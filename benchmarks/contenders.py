@@ -20,11 +20,10 @@ LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16
 LARGE |= {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "hidden_dropout": 0, "attention_dropout": 0}
 
 # From audio (rows, samples), a mask (rows, frames) and units (rows, frames) to the loss.
-# With video there follow its frames, the streams that each row keeps, and filterbanks for a peer.
-Loss = Callable[..., Tensor]
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def ours(device: str, compiled: bool, size: str, masks_inputs: bool = False) -> tuple[nn.Module, Loss]:
+def ours(device: str, compiled: bool, size: str) -> tuple[nn.Module, Loss]:
     from hubert_lightning.kernels.frames import Room
     from hubert_lightning.kernels.runner import LayerRunner
     from hubert_lightning.models.clip import Clip
@@ -39,12 +38,9 @@ def ours(device: str, compiled: bool, size: str, masks_inputs: bool = False) -> 
     model = Predictor(Encoder(config), ObjectiveConfig(**settings.get("objective", {})), [UNITS]).to(device)
     prepared: dict[int, tuple[Pack, Tensor, LayerRunner]] = {}
 
-    def prepare(audio: Tensor, mask: Tensor, units: Tensor, *visual: Tensor) -> tuple[Pack, Tensor, LayerRunner]:
+    def prepare(audio: Tensor, mask: Tensor, units: Tensor) -> tuple[Pack, Tensor, LayerRunner]:
         clips, hidden, input_spec = list(map(Clip, audio.cpu())), mask.flatten().cpu().numpy(), model.encoder.input_spec
-        if visual:
-            rows = zip(audio.cpu(), visual[0].cpu(), visual[1].cpu(), strict=True)
-            clips = [Clip(sound, video if sees else None, not hears) for sound, video, (hears, sees) in rows]
-        pack = Pack.of(clips, hidden, input_spec.frame_rate, hidden if masks_inputs else None, input_spec.tables)
+        pack = Pack.of(clips, hidden, input_spec.frame_rate, tables=input_spec.tables)
         room = Room(mask.numel(), len(mask), mask.shape[1])
         return pack.to(device), units.view(1, -1).to(device), LayerRunner(compile=compiled, room=room)
 
@@ -73,21 +69,6 @@ def with_cosine_head(
         return functional.cross_entropy(logits.float(), units)
 
     return nn.ModuleList([encoder, projection, embeddings]).to(device), loss
-
-
-def padded(device: str, compiled: bool, size: str) -> tuple[nn.Module, Loss]:
-    from padded_av import Encoder
-
-    encoder = Encoder()
-    model, head = with_cosine_head(encoder, 768, 256, device)
-    if compiled:
-        encoder.compile()
-
-    def loss(*batch: Tensor) -> Tensor:
-        _, mask, units, video, kept, filterbanks = (tensor.to(device) for tensor in batch)
-        return head(encoder(filterbanks, video, kept, mask)[mask], units[mask])
-
-    return model, loss
 
 
 def transformers(device: str, compiled: bool, size: str, attention: str) -> tuple[nn.Module, Loss]:
@@ -142,12 +123,10 @@ def minimal_hubert(device: str, compiled: bool, size: str) -> tuple[nn.Module, L
 
 CONTENDERS: dict[str, Callable[[str, bool, str], tuple[nn.Module, Loss]]] = {
     "ours": ours,
-    "ours-masking-inputs": partial(ours, masks_inputs=True),
     "transformers-eager-attention": partial(transformers, attention="eager"),
     "transformers-sdpa": partial(transformers, attention="sdpa"),
     "torchaudio": torchaudio,
     "minimal-hubert": minimal_hubert,
-    "padded": padded,
 }
 
 

@@ -3,8 +3,6 @@
 python benchmarks/lips.py features CORPUS LABELS
 python benchmarks/lips.py finetune TRAIN VALID OUT [--model MODEL] [--steps N]
 python benchmarks/lips.py noise MODEL CORPUS
-
-The step is timed by `step.py CORPUS --size av-base --peers "[padded]"`.
 """
 
 import json

@@ -2,12 +2,11 @@
 
     python benchmarks/prepare.py SPEECH flac|mp3|long|manifest|memory
     python benchmarks/prepare.py VIDEOS crops|faces
-    python benchmarks/prepare.py rerun [FILES [CHECKOUT]]
+    python benchmarks/prepare.py rerun [FILES]
 
 SPEECH is a folder of 16 kHz mono FLAC, such as LibriSpeech's dev-clean. Larger inputs are made from it with links.
 VIDEOS is a folder of .mp4 or .mpg clips with sound: ready mouth crops, or talking faces.
-`rerun` times the check of FILES unchanged files, a million by default, here and in any other CHECKOUT. A million take
-8 GB in $TMPDIR.
+`rerun` times the check of FILES unchanged files, a million by default. A million take 8 GB in $TMPDIR.
 """
 
 import io
@@ -114,29 +113,26 @@ def write_clips(folder: Path, count: int, rng: np.random.Generator) -> None:
         soundfile.write(path, rng.integers(-999, 999, 400 + number % 400, dtype=np.int16), 16000)
 
 
-def rerun(scratch: Path, count: str = "1000000", *others: str) -> None:
-    """Whole commands, in turn, at the best of three. Every checkout checks the same corpus."""
+def rerun(scratch: Path, count: str = "1000000") -> None:
+    """Whole commands, at the best of three."""
     train, valid, corpus, rng = scratch / "train", scratch / "valid", scratch / "corpus", np.random.default_rng(0)
     write_clips(train, int(count), rng)
     write_clips(valid, min(2000, int(count)), rng)
     prepare(train, corpus)
 
-    def seconds(checkout: Path, *arguments: object) -> float:
-        started, env = time.perf_counter(), os.environ | OFFLINE | {"PYTHONPATH": str(checkout / "src")}
-        subprocess.run([*HUBERT, *map(str, arguments)], env=env, check=True, capture_output=True)
+    def seconds(*arguments: object) -> float:
+        started = time.perf_counter()
+        subprocess.run([*HUBERT, *map(str, arguments)], env=os.environ | OFFLINE, check=True, capture_output=True)
         return time.perf_counter() - started
 
-    checkouts, commands = [Path(each).resolve() for each in (Path(__file__).parents[1], *others)], {}
-    for number, checkout in enumerate(checkouts):
-        out = scratch / f"run{number}"
-        run = ["run", "small", "--train", train, "--valid", valid, "--out", out, "--data.min_seconds=0", "--dry-run"]
-        seconds(checkout, *run)
-        (out / "corpus").mkdir()
-        (out / "corpus/train").symlink_to(corpus)
-        commands |= {("prepare", checkout): ["prepare", train, corpus], ("run --dry-run", checkout): run}
-    times = np.min([[seconds(key[1], *command) for key, command in commands.items()] for _ in range(3)], 0)
-    for (name, checkout), best in sorted(zip(commands, times, strict=True)):
-        print(f"{name} again on {int(count):,} unchanged files, {checkout}: {best:.1f} s")
+    out = scratch / "run"
+    run = ["run", "small", "--train", train, "--valid", valid, "--out", out, "--data.min_seconds=0", "--dry-run"]
+    seconds(*run)
+    (out / "corpus").mkdir()
+    (out / "corpus/train").symlink_to(corpus)
+    for name, command in (("prepare", ["prepare", train, corpus]), ("run --dry-run", run)):
+        best = min(seconds(*command) for _ in range(3))
+        print(f"{name} again on {int(count):,} unchanged files: {best:.1f} s")
 
 
 def memory(files: list[Path], scratch: Path) -> None:

@@ -1,12 +1,11 @@
 """The training step, ours beside each peer's, in bf16 on the same batches.
 
-    python benchmarks/step.py CORPUS [--size base|large|av-base] [--peers "[NAME[+compiled][+allocator], ...]"]
+    python benchmarks/step.py CORPUS [--size base|large] [--peers "[NAME[+compiled][+allocator], ...]"]
 
 A batch holds neighbours in length order, cropped to the shortest as fairseq does, so no peer computes any padding.
 The batches sit at even quantiles of the corpus's audio by utterance length. `+allocator` lends a peer the malloc
 settings that `hubert fit` uses on a CPU. Layer drop is off for all, as it would only add noise.
 To compare with an earlier release, give `--peers "[ours+allocator]" --peer_checkout FOLDER`.
-The peer for av-base is `padded`. Of every four rows, one has no audio and one no video.
 """
 
 import json
@@ -26,16 +25,14 @@ from jsonargparse import auto_cli
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.masks import span_mask
-from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, VIDEO_RATE, count_frames
-from hubert_lightning.models.frontends.audio_visual import stacked_filterbank
-from hubert_lightning.models.pack import Pack
+from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 MAX_SAMPLES = 250_000
 PEERS = ("transformers-eager-attention", "transformers-sdpa", "torchaudio")
 
 
-def make_batches(corpus: Corpus, count: int, seconds: float, video: bool) -> list[tuple[torch.Tensor, ...]]:
+def make_batches(corpus: Corpus, count: int, seconds: float) -> list[tuple[torch.Tensor, ...]]:
     rng, order, batches = np.random.default_rng(0), np.argsort(corpus.num_samples), []
     audio_so_far = corpus.num_samples[order].cumsum()
     for quantile in (np.arange(count) + 0.5) / count:
@@ -43,13 +40,9 @@ def make_batches(corpus: Corpus, count: int, seconds: float, video: bool) -> lis
         samples = min(MAX_SAMPLES, int(corpus.num_samples[order[first]]))
         rows = order[first:][: round(seconds * SAMPLE_RATE / samples)]
         audio = np.stack([utterance.audio[:samples] for utterance in corpus.read(rows)])
-        frames = count_frames(samples, VIDEO_RATE if video else FRAME_RATE)
+        frames = count_frames(samples, FRAME_RATE)
         mask = np.stack([span_mask(frames, 0.8, 10, rng) for _ in rows])
         arrays = [audio, mask, rng.integers(UNITS, size=mask.shape)]
-        if video:
-            arrays.append(np.stack([utterance.video[:frames] for utterance in corpus.read(rows, video=True)]))
-            arrays.append(np.arange(len(rows))[:, None] % 4 != [1, 3])
-            arrays.append(np.stack([stacked_filterbank(Pack.of([torch.from_numpy(row)], rate=25)) for row in audio]))
         batches.append(tuple(map(torch.from_numpy, arrays)))
     return batches
 
@@ -88,7 +81,7 @@ def compare(
     peer_checkout: Path = CHECKOUT,
 ) -> None:
     """Print audio-seconds per second and peak memory. Ours and one peer take turns, after one round to warm up."""
-    data, repeats = make_batches(Corpus(corpus), batches, seconds, size == "av-base"), 1 if device == "cpu" else 10
+    data, repeats = make_batches(Corpus(corpus), batches, seconds), 1 if device == "cpu" else 10
     audio_seconds = sum(audio.numel() for audio, *_ in data) / SAMPLE_RATE
     print("batches:", ", ".join(f"{len(audio)} x {audio.shape[1] / SAMPLE_RATE:.1f} s" for audio, *_ in data))
     with tempfile.NamedTemporaryFile() as file:

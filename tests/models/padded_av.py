@@ -1,4 +1,4 @@
-"""AV-HuBERT base as the paper describes it, in stock modules on rectangular batches. Its weights are named as ours."""
+"""AV-HuBERT's front end as the paper has it, in stock modules on rectangular batches. It names weights as we do."""
 
 import torch
 from torch import Tensor, nn
@@ -49,18 +49,3 @@ class Frontend(nn.Module):
         """`kept` is (rows, 2): whether each row keeps its audio, and its video."""
         streams = self.audio_projection(filterbanks), self.lips(video)
         return torch.cat([x * keep[:, None, None] for x, keep in zip(streams, kept.T, strict=True)], 2)
-
-
-class Encoder(nn.Module):
-    def __init__(self) -> None:
-        from transformers.models.hubert.modeling_hubert import HubertConfig, HubertEncoderStableLayerNorm
-
-        super().__init__()
-        self.frontend, self.mask_vector = Frontend(), nn.Parameter(torch.rand(768))
-        self.fusion = nn.Sequential(nn.LayerNorm(1536), nn.Linear(1536, 768), nn.Dropout(0.1))
-        config = HubertConfig(layerdrop=0, activation_dropout=0, attn_implementation="eager")  # its faster one
-        self.transformer = HubertEncoderStableLayerNorm(config)
-
-    def forward(self, filterbanks: Tensor, video: Tensor, kept: Tensor, mask: Tensor) -> Tensor:
-        x = torch.where(mask[..., None], self.mask_vector, self.fusion(self.frontend(filterbanks, video, kept)))
-        return self.transformer(x).last_hidden_state
