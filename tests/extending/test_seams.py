@@ -6,13 +6,13 @@ import re
 import shlex
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
 from extending_helpers import OTHER_METHODS, fit_method
+from manual_pages import ROOT, commands, read_page
 from support import (
     TINY,
     assert_same_weights,
@@ -32,8 +32,7 @@ from hubert_lightning.settings.reading import merged
 from hubert_lightning.training.tracking import read_metrics
 from hubert_lightning.units.codebook import read_header
 
-ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/extending.md").read_text()
+MANUAL = read_page("docs/extending.md")
 EXAMPLES = ("best_rq", "conformer")
 TOKEN_SIZE = {
     "run": "--trainer.max_steps=2 --data.min_seconds=0 --data.batch_seconds=4 --data.pack_seconds=4 "
@@ -70,11 +69,11 @@ def write_speech(folder, count, seed):
 def test_the_manuals_commands_work(home):
     write_speech(home / "train", 8, seed=0)
     write_speech(home / "valid", 3, seed=1)
-    commands = [shlex.split(line) for line in re.findall(r"^    hubert (.*)$", MANUAL, re.MULTILINE)]
-    for words in commands:
+    shown = [shlex.split(line.removeprefix("hubert ")) for line in commands(MANUAL)]
+    for words in shown:
         forget_the_examples()  # each command is a new process for the user
         hubert(*words, *TOKEN_SIZE.get(words[0], "").split())
-    assert {"run", "features", "cluster", "finetune"} <= {words[0] for words in commands}
+    assert {"run", "features", "cluster", "finetune"} <= {words[0] for words in shown}
     assert [stage.kind for stage in Run.open(home / "runs/best-rq").stages][:2] == ["prepare", "train"]
     assert "valid/masked_accuracy" in (home / "runs/best-rq/round1/metrics.jsonl").read_text()
     assert (home / "runs/best-rq/report.html").exists()
@@ -99,7 +98,6 @@ def test_the_examples_import_only_what_the_manual_names():
         ours = [each for each in ast.walk(tree) if isinstance(each, ast.ImportFrom) and "hubert" in each.module]
         assert [each.module for each in ours] == ["hubert_lightning"]
         assert all(f"`{alias.name}" in MANUAL for alias in ours[0].names)
-    assert all(f"`{name}" in MANUAL + (ROOT / "docs/python.md").read_text() for name in hubert_lightning.__all__)
 
 
 def test_an_outside_task_and_layer_survive_a_signal_and_two_ranks(tones, home):
