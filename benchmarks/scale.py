@@ -51,7 +51,7 @@ def index() -> None:
     """Only the index is full size. The one shard that the first pack needs is written for real, once it is known."""
     from hubert_lightning.corpus.labels import UnitSequence
     from hubert_lightning.corpus.writer import Sample, ShardWriter
-    from hubert_lightning.frames import count_frames
+    from hubert_lightning.frames import FRAME_RATE, count_frames
     from hubert_lightning.media.audio import encode_flac
 
     with tempfile.TemporaryDirectory() as name:
@@ -59,15 +59,16 @@ def index() -> None:
         shards = [{"utterances": PER_SHARD, "bytes": 0} for _ in range(SHARDS)]
         columns = {"corpus": {"num_samples": lengths, "language": 0 * lengths}, "labels": {}}
 
-        def save(kind: str, offsets: np.ndarray, sizes: dict[int, int]) -> None:
+        def save(kind: str, offsets: np.ndarray, written: dict[int, dict]) -> None:
             header = {
                 "format": kind,
                 "version": 1,
                 "fingerprint": kind,
+                "frame_rate": FRAME_RATE,
                 "counts": [1, 1],
                 "settings": {"corpus": "corpus", "codebook": ""},
             }
-            header["shards"] = [shard | {"bytes": sizes.get(number, 0)} for number, shard in enumerate(shards)]
+            header["shards"] = [written.get(number, shard) for number, shard in enumerate(shards)]
             Path(name, kind, f"{kind}.json").write_text(json.dumps(header))
             safetensors.numpy.save_file(columns[kind] | {"offset": offsets}, Path(name, kind, "index.safetensors"))
 
@@ -80,15 +81,13 @@ def index() -> None:
             "labels": lambda n: UnitSequence("", np.zeros(count_frames(lengths[n]))).to_sample(),
         }
         for kind, writer in writers.items():
-            offsets, sizes = 0 * lengths, {}
+            offsets, written = 0 * lengths, {}
             for shard in {number // PER_SHARD for number in shares[17]}:
                 writer.write(shard, map(samples[kind], range(shard * PER_SHARD, (shard + 1) * PER_SHARD)))
                 receipt = json.loads(Path(name, kind, ".receipts", f"{shard:06d}.json").read_text())
-                offsets[shard * PER_SHARD :][:PER_SHARD], sizes[shard] = (
-                    receipt["columns"]["offset"],
-                    receipt["entry"]["bytes"],
-                )
-            save(kind, offsets, sizes)
+                offsets[shard * PER_SHARD :][:PER_SHARD] = receipt["columns"]["offset"]
+                written[shard] = receipt["entry"]
+            save(kind, offsets, written)
         output, seconds, _ = run(HUBERT[0], __file__, "first_batch", name)
         everyone = [number for share in shares for number in share]
         print(f"{lengths.sum() / 16_000 / 3600:.0f} h; {output.strip()}; {seconds:.1f} s for the whole process")
