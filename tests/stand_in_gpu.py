@@ -199,6 +199,7 @@ def stand_in_gpu(memory_bytes=None, compiles=False):
             mock.patch.object(switch, "is_gpu", lambda device: True),
             mock.patch.object(graphs, "Recorder", Recorder),
             mock.patch.object(triton_attention, "_launch", launch_densely),
+            mock.patch.object(cuda, "attends_causally_by_flash", lambda *_: False),  # which a CPU lacks
             mock.patch.object(functional, "layer_norm", layer_norm_in_float32),
             mock.patch.dict(checks.faults, clear=True),
             mock.patch.multiple(

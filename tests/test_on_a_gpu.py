@@ -15,10 +15,12 @@ from hubert_lightning.data.masks import span_mask
 from hubert_lightning.doctor import device_checks
 from hubert_lightning.frames import count_frames
 from hubert_lightning.kernels import checks, graphs, switch
-from hubert_lightning.kernels.frames import Room
+from hubert_lightning.kernels.frames import Frames, Room
 from hubert_lightning.kernels.precision import autocast
 from hubert_lightning.kernels.runner import LayerRunner
 from hubert_lightning.models.config import EncoderConfig
+from hubert_lightning.models.decoder import Decoder, DecoderConfig
+from hubert_lightning.models.decoder_search import SearchConfig, search
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
@@ -146,6 +148,25 @@ def test_the_other_methods_train_without_waiting(tones, tmp_path, method):
     trainer = {"max_steps": 8, "log_every_n_steps": 100, "devices": 1, "callbacks": [spy("ForbidWaits")]}
     assert "Going on without" not in fit_method(method, tones, tmp_path, trainer).err
     assert np.isfinite(read_metrics(tmp_path)[-1]["valid/loss"])
+
+
+@pytest.mark.parametrize("width", [128, 384], ids=["Triton's attention", "flash attention"])
+def test_the_decoder_trains_and_searches_as_on_the_cpu(width):
+    decoder = Decoder(DecoderConfig(2, width, 2, 256, 0, 0, 0), 64, 30)
+    encoded, ctc, previous = torch.randn(240, 64), torch.randn(240, 30).log_softmax(1), torch.randint(30, (50,))
+    gradients, texts = [], []
+    for device, precision in ((CPU, "fp32"), (GPU, "bf16")):
+        frames, rows = (Frames.of_lengths(each).to(device) for each in ([150, 3, 87], [30, 1, 19]))
+        decoder, encoded, ctc, previous = (each.to(device) for each in (decoder, encoded, ctc, previous))
+        config = SearchConfig(5, length_limit=0.1, ctc_weight=0.3)
+        texts.append([each.pieces for each in search(decoder, encoded, frames, config, ctc)])
+        with autocast(device, precision):
+            logits = decoder(previous, rows, encoded, frames)
+            assert all(math.isfinite(each.score) for each in search(decoder, encoded, frames, config, ctc))
+        found = checks.with_gradients(logits, [each for each in decoder.parameters() if each.ndim > 1])
+        gradients.append([each.cpu() for each in found])
+    # In bf16 some ReLUs change sides, so that a CPU too is a tenth away. A wrong kernel would be near 1.
+    assert texts[0] == texts[1] and checks.distance(gradients[1], gradients[0]) < 0.25
 
 
 def test_labels_are_the_cpus(tones, tmp_path):

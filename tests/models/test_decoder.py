@@ -64,11 +64,7 @@ def as_torch_names(ours):
     return theirs
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_logits_and_gradients_equal_those_of_torchs_decoder(on_gpu, request):
-    if on_gpu:
-        (gpu := stand_in_gpu()).__enter__()
-        request.addfinalizer(lambda: gpu.__exit__(None, None, None))
+def test_logits_and_gradients_equal_those_of_torchs_decoder():
     ours, lengths = random_decoder(11, 0).train(), [7, 1, 40, 3]
     encoded, frames = heard([33, 70, 1, 9])
     previous, weights = torch.randint(11, (sum(lengths),)), torch.randn(sum(lengths), 11, dtype=torch.float64)

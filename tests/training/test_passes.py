@@ -71,6 +71,17 @@ def tasks(tones, talking, tmp_path_factory):
             },
             "data": {"train": spoken, "valid": spoken},
         },
+        "decoder": {
+            "task": "decoder",
+            "model": {
+                "encoder": TINY,
+                "decoder": {"layers": 1, "width": 32, "heads": 2, "ffn_width": 32, "dropout": 0, "ffn_dropout": 0},
+                "regularisation": {"ffn_dropout": 0, "layer_drop": 0.4},
+                "search": {"length_limit": 0.1},
+                "freeze_steps": 1,
+            },
+            "data": {"train": spoken, "valid": spoken},
+        },
         "audio-visual": {
             "model": {"encoder": TINY_LIPS | ONLY_LAYER_DROP | {"subtract_still": True}},
             "data": {"train": seen.location, "train_labels": seen_labels, "masking": "inputs"}
@@ -120,7 +131,7 @@ def test_packs_at_once_changes_no_weight_and_no_score(one_at_a_time, tmp_path, n
 def test_packs_at_once_changes_nothing_on_two_ranks(one_at_a_time, tmp_path):
     """All in one pair of processes, since starting them takes longer than a fit."""
     fits, expected = [], {}
-    for name, count in itertools.product(("pretrain", "ctc", "audio-visual"), (1, 2, 4)):
+    for name, count in itertools.product(("pretrain", "ctc", "decoder", "audio-visual"), (1, 2, 4)):
         folder = tmp_path / f"{name}, {count} at once"
         task, expected[folder] = one_at_a_time[name]
         fits.append([*fit(task, folder), f"--data.packs_at_once={count}", "--trainer.devices=2"])
@@ -185,7 +196,7 @@ def moved(folder, start):
     return torch.cat([(tensor - start[name]).flatten() for name, tensor in weights(folder / "model.ckpt").items()])
 
 
-@pytest.mark.parametrize("name", ["pretrain", "warped", "ctc", "audio-visual"])
+@pytest.mark.parametrize("name", ["pretrain", "warped", "ctc", "decoder", "audio-visual"])
 def test_replayed_layers_train_to_the_weights_of_plain_ones(tasks, tmp_path, name):
     """Two passes to an update, and for CTC a frozen encoder at first."""
     two = {"data": {"packs_at_once": 2}}
@@ -296,10 +307,11 @@ def test_an_updates_operators_are_few_and_do_not_follow_the_utterances(tmp_path,
     assert launches["replay"] == 22 and sum(launches.values()) - 22 < 500
 
 
-def test_only_the_ctc_loss_waits_in_fine_tuning(tasks, tmp_path):
+@pytest.mark.parametrize(("name", "waits"), [("ctc", ["_ctc_loss"]), ("decoder", [])])
+def test_only_the_ctc_loss_waits_in_fine_tuning(tasks, tmp_path, name, waits):
     quiet = {"trainer": {"log_every_n_steps": 50}}
-    hubert(*fit(tasks["ctc"], tmp_path, BF16, quiet, on_stand_in(spy("CountWork", step=2))))
-    assert notes(tmp_path, "work")["waits"] == ["_ctc_loss"]
+    hubert(*fit(tasks[name], tmp_path, BF16, quiet, on_stand_in(spy("CountWork", step=2))))
+    assert notes(tmp_path, "work")["waits"] == waits
 
 
 def test_a_frozen_resnet_keeps_its_statistics(tasks, tmp_path):
