@@ -31,6 +31,10 @@ def labelled(talking, tmp_path_factory):
     return {"train": corpus.location, "train_labels": labels, "valid": corpus.location, "valid_labels": labels}
 
 
+def unchanged(clips, *_):
+    return clips
+
+
 def served(labelled, **settings):
     data = UnitData(**labelled, min_seconds=0, **settings)
     data.serve(BOTH)
@@ -49,9 +53,10 @@ def test_modality_dropout_has_the_frequencies_asked_for(labelled, both, audio):
 
 def test_crops_keep_audio_video_and_labels_of_another_rate_together(labelled):
     data, offsets = served(labelled, crop_seconds=0.88), set()
+    data.augment = unchanged
     (whole,) = data.corpora["valid"][0].read(range(1), video=True)
     for seed in range(20):
-        batch = data.join([data.read("valid", 0, np.arange(1), np.random.default_rng(seed))])
+        batch = data.join([data.read("train", 0, np.arange(1), np.random.default_rng(seed))])
         offsets.add(first := int(batch.targets[0, 0]) // 2)
         assert batch.targets[0].tolist() == list(range(2 * first, 2 * first + 44, 2))
         assert np.array_equal(batch.pack.mouths.pixels, whole.video[first : first + 22, 4:-4, 4:-4])
@@ -61,7 +66,8 @@ def test_crops_keep_audio_video_and_labels_of_another_rate_together(labelled):
 
 def test_masks_on_the_inputs_are_independent_and_the_loss_covers_both(labelled):
     data = served(labelled, masking="inputs", mask_span=2, video_mask_span=2, mask_probability=0.4)
-    plain = data.join([data.read("valid", 0, np.arange(16), np.random.default_rng(0))]).pack
+    data.augment = unchanged
+    plain = data.join([data.read("train", 0, np.arange(16), np.random.default_rng(0))]).pack
     stored = np.concatenate([each.video for each in data.corpora["valid"][0].read(range(16), video=True)])
     swapped = (plain.mouths.pixels.numpy() != stored[:, 4:-4, 4:-4]).any((1, 2))
     audio = plain.hidden_audio.numpy()

@@ -1,7 +1,8 @@
 """The DataModule for pre-training: cropped and masked audio, with no labels."""
 
 import logging
-from dataclasses import replace
+import math
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,17 +10,22 @@ from torch import Tensor
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.batch import Examples
+from hubert_lightning.data.evaluation import MASKS, PICTURES, Evaluation, own_generators
 from hubert_lightning.data.masks import require_spans, span_mask
 from hubert_lightning.data.packed import PackedData
 from hubert_lightning.data.schedule import fit_to_budget
+from hubert_lightning.data.sizes import PassSizes, usual_room
 from hubert_lightning.data.streams import substitute
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames, count_samples
+from hubert_lightning.kernels.frames import Room
 from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.pack import Levels
 from hubert_lightning.models.windows import WHOLE_SECONDS
 
 log = logging.getLogger(__name__)
+
+PAPER_MASKS = Evaluation()
 
 
 def require_masking(masking: str, input_spec: InputSpec) -> None:
@@ -27,8 +33,20 @@ def require_masking(masking: str, input_spec: InputSpec) -> None:
         raise UserError("data.masking=inputs is for a model that reads lips. Use `features`.")
 
 
+class _CroppedSizes(PassSizes):
+    def largest_room(self, split: str, packs: int) -> Room:
+        if split == "train":
+            return super().largest_room(split, packs)
+        data = self.data  # evaluation has its own crops, and one of them may be longer than a pack
+        lengths = [data.evaluation_frames(data.corpora[split][n], each) for n, each in data.evaluation_packs(split)]
+        frames, utterances, longest = usual_room(lengths, 1, math.inf)
+        return Room(packs * frames, packs * utterances, longest)
+
+
 class MaskedData(PackedData):
     """Crops utterances to fill each pack exactly, and draws their masks."""
+
+    sizes_class = _CroppedSizes
 
     def __init__(
         self,
@@ -39,18 +57,20 @@ class MaskedData(PackedData):
         masking: Literal["features", "inputs"] = "features",
         video_mask_probability: float = 0.3,
         video_mask_span: int = 5,
+        evaluation: Evaluation = PAPER_MASKS,
         **kwargs: Any,
     ) -> None:
         """Cropped and masked audio.
 
         Args:
-            crop_seconds: Longer utterances are cropped at random.
+            crop_seconds: Longer training utterances are cropped at random.
             min_seconds: Shorter training utterances are left out.
-            mask_probability: The share of frames that would be masked if spans never overlapped.
+            mask_probability: The share of training frames that would be masked if spans never overlapped.
             mask_span: Frames in a masked span.
             masking: One mask, on the front end's output; or, for a model that reads lips, one on each stream.
             video_mask_probability: With masks on the inputs, the video's own. Its masked runs are replaced by others.
             video_mask_span: Likewise.
+            evaluation: The crops and masks of validation and tests, which the settings above leave alone.
         """
         super().__init__(**kwargs)
         require_spans(mask_probability, mask_span, "mask")
@@ -60,6 +80,7 @@ class MaskedData(PackedData):
         self.crop_seconds, self.min_seconds = crop_seconds, min_seconds
         self.mask_probability, self.mask_span, self.masking = mask_probability, mask_span, masking
         self.video_mask_probability, self.video_mask_span = video_mask_probability, video_mask_span
+        self.evaluation = evaluation
 
     def serve(self, input_spec: InputSpec) -> None:
         require_masking(self.masking, input_spec)
@@ -73,6 +94,24 @@ class MaskedData(PackedData):
     def pack_limit(self) -> float:
         return self.pack_frames
 
+    @property
+    def record(self) -> dict[str, Any]:
+        return super().record | {"evaluation": asdict(self.evaluation)}
+
+    @property
+    def validates_with_other_masks(self) -> bool:
+        """Than it trains with. Its validation scores may then be poor, though training has gone well."""
+        if not self.has_fixed_evaluation:
+            return False
+        own = (self.evaluation.mask_probability, self.evaluation.mask_span, "features")
+        return own != (self.mask_probability, self.mask_span, self.masking)
+
+    def evaluation_frames(self, corpus: Corpus, numbers: np.ndarray | slice) -> np.ndarray:
+        if not self.has_fixed_evaluation:
+            return self.frames(corpus, numbers)
+        rate = self.input_spec.frame_rate
+        return np.minimum(count_frames(corpus.num_samples[numbers], rate), round(self.evaluation.crop_seconds * rate))
+
     def trainable(self, corpus: Corpus) -> np.ndarray:
         numbers = np.flatnonzero(corpus.num_samples >= self.min_seconds * SAMPLE_RATE)
         if not len(numbers):
@@ -83,21 +122,31 @@ class MaskedData(PackedData):
 
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
         source = self.corpora[split][corpus]
-        lengths = fit_to_budget(self.frames(source, numbers), self.pack_frames).tolist()
+        if is_fixed := split != "train" and self.has_fixed_evaluation:
+            lengths = self.evaluation_frames(source, numbers).tolist()
+            spans = self.evaluation.mask_probability, self.evaluation.mask_span
+            generators = own_generators(MASKS, corpus, numbers)
+        else:
+            lengths = fit_to_budget(self.frames(source, numbers), self.pack_frames).tolist()
+            spans, generators = (self.mask_probability, self.mask_span), [rng] * len(numbers)
         stretches, targets, masks = [], [], []
-        for units, length in zip(self.frame_targets(split, corpus, numbers), lengths, strict=True):
-            first = int(rng.integers(units.shape[1] - length + 1))  # on a frame boundary, so labels keep their frames
+        for units, length, own in zip(self.frame_targets(split, corpus, numbers), lengths, generators, strict=True):
+            first = int(own.integers(units.shape[1] - length + 1))  # on a frame boundary, so labels keep their frames
             stretches.append(None if length == units.shape[1] else (first, length))
             targets.append(units[:, first : first + length])
-            masks.append(span_mask(length, self.mask_probability, self.mask_span, rng))
+            masks.append(span_mask(length, *spans, own))
         crops, uncropped, ids = self._crops(source, numbers, stretches)
         clips, mask, audio_mask = self.augment(crops, split, corpus, numbers, rng), np.concatenate(masks), None
         # The level to standardise by is the whole utterance's, unless noise has changed it.
         levels = [a if b.audio is c.audio else c.audio for a, b, c in zip(uncropped, crops, clips, strict=True)]
         if self.masking == "inputs":
-            clips, video_mask = self._mask_videos(clips, lengths, rng)
+            if is_fixed:  # the same frames are hidden as from any other model, in the way that this one has learned
+                generators = own_generators(PICTURES, corpus, numbers)
+            else:
+                masks = [span_mask(n, self.video_mask_probability, self.video_mask_span, rng) for n in lengths]
+            clips = list(map(_mask_video, clips, masks, generators))
             audio_mask = mask & self.input_spec.hears
-            mask = audio_mask | video_mask
+            mask = audio_mask | np.concatenate(masks)
         return Examples(clips, mask, np.concatenate(targets, 1), ids, int(rng.integers(1 << 62)), audio_mask, levels)
 
     def frame_targets(self, split: str, corpus: int, numbers: np.ndarray) -> list[np.ndarray]:
@@ -133,12 +182,6 @@ class MaskedData(PackedData):
         crops = [clip.frames(*cut, rate) if cut else clip for clip, cut in zip(decoded, cuts, strict=True)]
         return crops, [clip.audio for clip in decoded], [each.metadata["id"] for each in read]
 
-    def _mask_videos(
-        self, clips: list[Clip], lengths: list[int], rng: np.random.Generator
-    ) -> tuple[list[Clip], np.ndarray]:
-        masks = [span_mask(length, self.video_mask_probability, self.video_mask_span, rng) for length in lengths]
-        masked = [
-            clip if clip.video is None else replace(clip, video=substitute(clip.video, mask, rng))
-            for clip, mask in zip(clips, masks, strict=True)
-        ]
-        return masked, np.concatenate(masks)
+
+def _mask_video(clip: Clip, mask: np.ndarray, rng: np.random.Generator) -> Clip:
+    return clip if clip.video is None else replace(clip, video=substitute(clip.video, mask, rng))

@@ -52,6 +52,13 @@ class Noise:
             noisy[place] = replace(clips[place], audio=self._mix(clips[place].audio, chosen, ratio, rng))
         return noisy
 
+    def add_to_each(
+        self, clips: Sequence[Clip], numbers: np.ndarray, sounds: Corpus, generators: Sequence[np.random.Generator]
+    ) -> list[Clip]:
+        """For evaluation, where each clip has its own draws."""
+        each = zip(clips, numbers[:, None], generators, strict=True)
+        return [self.add([clip], number, sounds, False, rng)[0] for clip, number, rng in each]
+
     def _pool(self, corpus: Corpus, rng: np.random.Generator) -> dict[int, Tensor]:
         if not self.corpus and len(corpus) < 2:
             raise UserError(f"{corpus.location} has no other utterance to add as noise. Name a corpus of noise.")

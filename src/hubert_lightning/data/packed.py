@@ -19,6 +19,7 @@ from hubert_lightning.corpus.shards import ShardSet
 from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.data.batch import Batch, Examples, Recordings
 from hubert_lightning.data.dealing import TrainingPasses, evaluation_passes, packs_per_rank
+from hubert_lightning.data.evaluation import DATA_FILE, NOISE, own_generators
 from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.noise import Noise
 from hubert_lightning.data.schedule import Mixture, Schedule, Stream, packs_in_order, turns
@@ -31,6 +32,7 @@ from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.windows import GPU_PACK_SECONDS
 from hubert_lightning.settings.classes import plain_arguments
 from hubert_lightning.settings.deciding import deciding
+from hubert_lightning.system.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +100,7 @@ class PackedData(LightningDataModule, ABC):
             overlap: A second kind, drawn independently, such as another talker.
             both_probability: How often an audio-visual model gets both of a training utterance's streams.
             audio_probability: Otherwise, how often it gets the audio rather than the lips.
-            seed: Decides the order, crops, masks and dropout.
+            seed: Decides training's order, crops, masks and dropout.
             workers: Loader processes per device. By default none when training on a CPU from local files.
             packs_at_once: The most packs that a device takes in one pass. It changes speed and memory, not the data.
                 By default as many as fit a GPU's memory, and 1 on a CPU.
@@ -125,10 +127,29 @@ class PackedData(LightningDataModule, ABC):
         self.sounds = {name: Corpus(each.corpus) for name, each in self.noises.items() if each.corpus}
         self.input_spec = InputSpec()
         self._schedule: Schedule | None = None
+        self._continues_fixed_evaluation = False
+        self._fixed_in_worker = True
 
     def __getstate__(self) -> dict[str, Any]:
         """For workers that are spawned, not forked. They need neither the Trainer nor, through it, the model."""
-        return self.__dict__ | {"trainer": None}
+        return self.__dict__ | {"trainer": None, "_fixed_in_worker": self.has_fixed_evaluation}
+
+    @property
+    def has_fixed_evaluation(self) -> bool:
+        """Whether validation is free of training's settings, as it is in all but training that 0.3.0 began.
+
+        That goes on validating as it did, since a scheduler or a choice of checkpoint may rest on its earlier losses.
+        """
+        if self.trainer is None:
+            return self._fixed_in_worker
+        resumes = self.trainer.state.fn == "fit" and self.trainer.ckpt_path is not None
+        return self._continues_fixed_evaluation or not resumes
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"has_fixed_evaluation": self.has_fixed_evaluation}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._continues_fixed_evaluation = state_dict["has_fixed_evaluation"]
 
     def serve(self, input_spec: InputSpec) -> None:
         """The task calls this once it knows its model, so that no setting has to repeat what the model reads."""
@@ -188,6 +209,14 @@ class PackedData(LightningDataModule, ABC):
         return self.batch_settings | noises | {"train": corpora, "sampling": asdict(self.sampling)}
 
     @property
+    def record(self) -> dict[str, Any]:
+        """What `hubert compare` must know of the data, by fingerprint, even when they have moved."""
+        corpora = {split: [corpus.fingerprint for corpus in self.corpora[split]] for split in ("train", "valid")}
+        sounds = {name: corpus.fingerprint for name, corpus in self.sounds.items()}
+        kind = {"frame_rate": self.input_spec.frame_rate, "has_fixed_evaluation": self.has_fixed_evaluation}
+        return corpora | sounds | kind
+
+    @property
     def shard_sets(self) -> Sequence[ShardSet]:
         return [*(corpus for corpora in self.corpora.values() for corpus in corpora), *self.sounds.values()]
 
@@ -199,13 +228,22 @@ class PackedData(LightningDataModule, ABC):
     def augment(
         self, clips: list[Clip], split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator
     ) -> list[Clip]:
-        for name, noise in self.noises.items() if self.input_spec.hears else ():
-            clips = noise.add(clips, numbers, self.sounds.get(name, self.corpora[split][corpus]), split == "train", rng)
+        noises = self.noises if self.input_spec.hears else {}
+        for stream, (name, noise) in enumerate(noises.items(), NOISE):
+            sounds = self.sounds.get(name, self.corpora[split][corpus])
+            if noise.in_evaluation and self._has_own_noise(split):
+                clips = noise.add_to_each(clips, numbers, sounds, own_generators(stream, corpus, numbers))
+            else:
+                clips = noise.add(clips, numbers, sounds, split == "train", rng)
         if split != "train":
             return clips
         if self.input_spec.hears and self.input_spec.sees:
             clips = [drop_a_stream(clip, self.both_probability, self.audio_probability, rng) for clip in clips]
         return [crop_and_flip(clip, rng) for clip in clips]
+
+    def _has_own_noise(self, split: str) -> bool:
+        """Where validation steers training, as the autoencoder's does, it keeps to the seed, as all training does."""
+        return split != "train" and self.has_fixed_evaluation and not (split == "valid" and "valid" in self.settings)
 
     def packs_per_rank(self, world_size: int) -> int:
         return packs_per_rank(self.packs_per_update, world_size, self.pack_seconds)
@@ -241,6 +279,9 @@ class PackedData(LightningDataModule, ABC):
         """The room that each utterance takes in a pack."""
         return np.minimum(count_frames(corpus.num_samples[numbers], self.input_spec.frame_rate), self.max_frames)
 
+    def evaluation_frames(self, corpus: Corpus, numbers: np.ndarray | slice) -> np.ndarray:
+        return self.frames(corpus, numbers)
+
     @property
     def sizes(self) -> PassSizes:
         return self.sizes_class(self)
@@ -252,6 +293,10 @@ class PackedData(LightningDataModule, ABC):
     def train_dataloader(self) -> PackLoader:
         assert self.trainer is not None
         trainer, first = self.trainer, self.trainer.global_step
+        if hasattr(trainer, "folder") and trainer.is_global_zero and not trainer.fast_dev_run:  # our own Trainer
+            write_json(Path(trainer.default_root_dir, DATA_FILE), self.record)
+        if self.corpora["valid"] and not self.has_fixed_evaluation:
+            log.info("An earlier release began this training, so it goes on validating as that release did.")
         passes = TrainingPasses(
             first, self.packs_per_update, trainer.global_rank, trainer.world_size, self.pass_sizes["train"]
         )
@@ -291,7 +336,7 @@ class PackedData(LightningDataModule, ABC):
         return [
             (number, utterances)
             for number, corpus in enumerate(self._required(split))
-            for utterances in packs_in_order(self.frames(corpus, slice(None)), self.pack_frames)
+            for utterances in packs_in_order(self.evaluation_frames(corpus, slice(None)), self.pack_frames)
         ]
 
     def _evaluation_loader(self, split: str) -> PackLoader:

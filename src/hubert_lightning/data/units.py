@@ -53,6 +53,14 @@ class UnitData(MaskedData):
         return super().settings | {"train_labels": labels}
 
     @property
+    def record(self) -> dict[str, Any]:
+        labels = {
+            f"{split}_labels": [labels.fingerprint for each in self.labelled[split] for labels in each.labels]
+            for split in ("train", "valid")
+        }
+        return super().record | labels
+
+    @property
     def shard_sets(self) -> Sequence[ShardSet]:
         labels = [labels for corpora in self.labelled.values() for each in corpora for labels in each.labels]
         return [*super().shard_sets, *labels]

@@ -84,7 +84,13 @@ def _upgraded(old: Mapping[str, Any], new: Mapping[str, Any], section: str) -> d
     if "freeze_share" in new and "freeze_share" not in old:  # presets gave a count then, and give a share now
         steps = old.get("freeze_steps") if new["freeze_steps"] is not None else None
         old = {**old, "freeze_steps": steps, "freeze_share": new["freeze_share"]}
+    if section == "data" and "evaluation" in new:  # work that is older than this setting goes on without it
+        old = {"evaluation": new["evaluation"], **old}
     if section == "init_args":  # options are a user's own, whatever their names
         return dict.fromkeys(new) | dict(old)
-    later = {key: LATER_SETTINGS.get(f"{section}.{key}", LATER_SETTINGS.get(key, _UNRECORDED)) for key in new}
-    return later | dict(old)
+    return {key: value_before(section, key, _UNRECORDED) for key in new} | dict(old)
+
+
+def value_before(section: str, key: str, otherwise: Any) -> Any:
+    """What work was done with before a setting existed."""
+    return LATER_SETTINGS.get(f"{section}.{key}", LATER_SETTINGS.get(key, otherwise))

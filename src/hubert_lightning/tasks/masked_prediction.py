@@ -39,6 +39,7 @@ class MaskedPrediction(SelfSupervised):
         self.objective = objective
         self.targets: list[dict[str, Any]] = []
         """Each label set's codebook and number of units."""
+        self._latest_training: dict[str, float] = {}
 
     @property
     def description(self) -> dict[str, Any]:
@@ -52,6 +53,9 @@ class MaskedPrediction(SelfSupervised):
         idle = super().idle_settings()
         if self.objective.head == "linear":
             idle |= dict.fromkeys(("objective.embedding_width", "objective.temperature"), "the head is linear")
+        if self.is_attached and self.trainer.state.fn != "fit":
+            weights = ("objective.masked_weight", "objective.unmasked_weight", "objective.penalty_weight")
+            idle |= dict.fromkeys(weights, "it weighs the training loss alone")
         return idle
 
     def make_network(self, encoder: Encoder) -> Predictor:
@@ -96,8 +100,24 @@ class MaskedPrediction(SelfSupervised):
                     metrics[f"{kind}_accuracy{suffix}"] = sums[f"{kind}_correct"][number] / sums[f"{kind}_frames"]
         return {name: float(value) for name, value in metrics.items()}
 
+    def evaluation_metrics(self, sums: Sums) -> dict[str, float]:
+        """The loss is each label set's masked cross-entropy at its deepest head, whatever training adds or weighs."""
+        metrics = super().evaluation_metrics(sums)
+        if self.data.has_fixed_evaluation:
+            places = self.network.places
+            deepest = {places[head][0]: head for head in sorted(range(len(places)), key=places.__getitem__)}
+            metrics["loss"] = float(sums["masked_loss"][list(deepest.values())].sum() / sums["masked_frames"])
+        return metrics
+
+    def take_training_metrics(self) -> dict[str, float]:
+        metrics = super().take_training_metrics()
+        self._latest_training = {name.removeprefix("train/"): value for name, value in metrics.items()}
+        return metrics
+
     def require_progress(self, metrics: dict[str, float]) -> None:
-        if not self.should_have_learned:
+        if self.trainer.enable_validation and self.data.validates_with_other_masks:
+            metrics = self._latest_training  # a healthy model may fail under masks that it has never met
+        if not (metrics and self.should_have_learned):
             return
         accuracy, guessing = metrics["masked_accuracy"], metrics["commonest_unit_accuracy"]
         if metrics["predicted_entropy_bits"] < COLLAPSED_BITS and accuracy < guessing + 0.01:
