@@ -36,6 +36,7 @@ COMMANDS = {
     "export-codebook": ("units.cluster:export_codebook", 2, "Write a codebook that online clustering has learned."),
     "export-labels": ("interop.fairseq_labels:export_labels", 3, "Write a corpus and its labels for fairseq."),
     "report": ("report.report:report", 1, "Write a run's results as one HTML page."),
+    "compare": ("report.compare:compare", 1, "Show how runs differ in their settings, scores and cost."),
     "info": ("cli.info:info", 1, "Describe a corpus, labels, a codebook or a model."),
     "doctor": ("doctor.doctor:doctor", 0, "Check FAISS, communication and training on this hardware."),
     "dashboard": ("training.dashboard:dashboard", 0, "Save the dashboard to a wandb project."),

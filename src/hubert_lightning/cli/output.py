@@ -1,9 +1,17 @@
 """Printing a command's result on standard output."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from hubert_lightning.corpus.shards import ShardSet
+
+
+@runtime_checkable
+class Sectioned(Protocol):
+    """A result that lays itself out for a terminal."""
+
+    def blocks(self) -> Iterator[str | list[dict[str, Any]]]:
+        """Lines and tables."""
 
 
 def show(result: Any, encode: Callable[[Any], str] | None) -> None:
@@ -17,6 +25,8 @@ def show(result: Any, encode: Callable[[Any], str] | None) -> None:
             print(encode(item) if encode else "\t".join(map(_text, list(item.values())[:2])), flush=True)
     elif result is not None and encode:
         print(encode(result))
+    elif isinstance(result, Sectioned):
+        print("\n".join(table(block) if isinstance(block, list) else block for block in result.blocks()))
     elif isinstance(result, dict):
         print("\n".join(_lines(result)))
     elif isinstance(result, list):

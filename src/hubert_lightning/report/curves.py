@@ -1,24 +1,16 @@
 """Which of a training stage's logged metrics are plotted together."""
 
-import math
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 from hubert_lightning.report.plots import COLOURS, GREY, Line, line_plot
-from hubert_lightning.training.tracking import STEP_KEY, read_metrics
+from hubert_lightning.training.logged import Curves, curves_of, read_metrics
 
 MACHINES = "Each Boltzmann machine's error in turn"
 
 
-def read_curves(folder: Path) -> dict[str, dict[int, float]]:
-    """Each metric's finite values by step. A step replayed after a crash keeps its last value."""
-    curves: dict[str, dict[int, float]] = defaultdict(dict)
-    for row in read_metrics(folder):
-        for name, value in row.items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                curves[name][row[STEP_KEY]] = value
-    return curves
+def read_curves(folder: Path) -> Curves:
+    return curves_of(read_metrics(folder))
 
 
 def training_plots(folder: Path, targets: list[str]) -> dict[str, str]:
@@ -37,6 +29,7 @@ def training_plots(folder: Path, targets: list[str]) -> dict[str, str]:
             *splits(f"masked_accuracy{suffix}"),
             replace(baseline, name="commonest unit", colour=GREY, is_baseline=True),
         ]
+    groups["Token accuracy" if curves["valid/wer"] else "Accuracy"] = splits("accuracy")
     groups["Validation errors"] = [
         Line("WER", curves["valid/wer"], COLOURS[1]),
         Line("CER", curves["valid/cer"], COLOURS[2]),

@@ -36,6 +36,7 @@ class Line:
     points: dict[int, float]
     colour: str = COLOURS[0]
     is_baseline: bool = False
+    css_class: str | None = None
 
 
 @contextmanager
@@ -53,6 +54,7 @@ def to_svg(figure: Any) -> str:
     text = io.StringIO()
     figure.savefig(text, format="svg", dpi=150, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = text.getvalue()
+    svg = svg.replace('<g id="class:', '<g class="')
     return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])  # every plot has the same group ids
 
 
@@ -60,7 +62,8 @@ def shortened(name: str) -> str:
     return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 1]}…"
 
 
-def line_plot(lines: Sequence[Line], across: str, percent: bool = False) -> str:
+def line_plot(lines: Sequence[Line], across: str, percent: bool = False, alone: bool = True) -> str:
+    """Unless it stands `alone`, it has no legend, and a percentage's axis need not start at 0."""
     from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
     with new_figure(*PANEL_INCHES) as figure:
@@ -72,15 +75,19 @@ def line_plot(lines: Sequence[Line], across: str, percent: bool = False) -> str:
             dashes, width = ("--", 1) if line.is_baseline else ("-", 1.5)
             marker = "o" if len(x) <= MAX_MARKED_POINTS else ""
             handles += axes.plot(x, y, dashes + marker, color=line.colour, linewidth=width, markersize=2 * width)
-        axes.xaxis.set(major_locator=MaxNLocator(5, integer=True, min_n_ticks=1), major_formatter=EngFormatter(sep=""))
-        if percent:
+            handles[-1].set_gid(line.css_class and f"class:{line.css_class}")
+        ticks = MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        axes.xaxis.set(major_locator=ticks, major_formatter=EngFormatter(sep=""))
+        if percent and alone:
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        if percent:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlabel(across)
         axes.grid(axis="y")
         names = [shortened(line.name) for line in lines]
-        columns = 3 if sum(map(len, names[:3])) < 36 else 2
-        figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1, handlelength=1.5)
+        columns = next((count for count in (5, 4, 3) if sum(len(name) + 6 for name in names[:count]) < 54), 2)
+        if alone:
+            figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1, handlelength=1.5)
         return to_svg(figure)
 
 

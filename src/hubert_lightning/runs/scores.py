@@ -1,12 +1,12 @@
 """A run's table of results."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from hubert_lightning.runs.stages import FINETUNE, Run, Stage
 from hubert_lightning.system.files import read_json
-from hubert_lightning.tasks.probing import RESULTS_FILE
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import PROBES_FILE, read_metrics
 
 PROBE_FIGURES = ("per", "wer", "cer", "accuracy", "learning_rate")
 
@@ -22,7 +22,7 @@ def results(run: Run) -> list[dict[str, Any]]:
     rows = [read_json(path) for path in paths if path.exists()]
     later = [stored["row"] for _, stored in measured(run)]
     for stage in (stage for stage in current if stage.is_probe):
-        for best in (row for row in probe_rows(run, stage) if row["best"]):
+        if best := best_probe(run.folder / stage.part):
             figures = {name: best[name] for name in PROBE_FIGURES if name in best}
             later.append({"units": stage.part, "features": stage.facts["probed"], **figures})
     scored = [row for row in read_metrics(run.folder / FINETUNE) if "valid/wer" in row]
@@ -41,5 +41,13 @@ def measured(run: Run) -> Iterator[tuple[Stage, dict[str, Any]]]:
 
 def probe_rows(run: Run, stage: Stage) -> list[dict[str, Any]]:
     """A row for each learning rate, from its best validation so far."""
-    path = run.folder / stage.part / RESULTS_FILE
-    return read_json(path) if path.exists() else []
+    return _probe_rows(run.folder / stage.part)
+
+
+def best_probe(folder: Path) -> dict[str, Any]:
+    """The row of the best learning rate. It is empty before the first validation."""
+    return next((row for row in _probe_rows(folder) if row["best"]), {})
+
+
+def _probe_rows(folder: Path) -> list[dict[str, Any]]:
+    return read_json(folder / PROBES_FILE) if (folder / PROBES_FILE).exists() else []
