@@ -13,7 +13,8 @@ from support import TINY_RECIPE, hubert, refusal
 
 from hubert_lightning.evaluation import layers
 from hubert_lightning.report import plots
-from hubert_lightning.report.curves import read_curves
+from hubert_lightning.report.curves import read_curves, training_plots
+from hubert_lightning.report.layer_scores import _symbols
 from hubert_lightning.report.quality import quality_section
 from hubert_lightning.report.report import report
 from hubert_lightning.report.spectrogram import Tier, spectrogram
@@ -229,3 +230,26 @@ def test_effective_ranks_come_with_their_limit(undrawn):
 
 def test_another_folder_is_refused(tmp_path):
     assert "is not a run" in refusal("report", tmp_path)
+
+
+def test_a_decoder_is_reported_as_ctc_is_with_the_accuracy_of_its_tokens(moved, undrawn):
+    finetune = moved.stage("finetune")
+    finetune.calls[0]["task"], finetune.settings["data"]["symbols"] = "decoder", "phones"
+    assert _symbols(moved) == "phones"
+    with (moved.folder / "finetune/metrics.jsonl").open("a") as file:
+        file.write(json.dumps({"trainer/global_step": 2, "train/accuracy": 0.5, "valid/accuracy": 0.4}))
+    captions = list(training_plots(moved.folder / "finetune", ["its own"]))
+    assert captions == ["Loss", "Token accuracy", "Validation errors", "Gradient norm"]
+
+
+@pytest.mark.parametrize(("streams", "said"), [("both", "audio and lips together"), ("lips", "the lips alone")])
+def test_an_audio_visual_recognisers_errors_say_what_it_was_given(moved, undrawn, streams, said):
+    replace(moved, phones=None, stages=[moved.stage("finetune")]).save()
+    config = {"model": {"encoder": {"frontend": "audio-visual", "streams": streams}}}
+    (moved.folder / "finetune/config.yaml").write_text(yaml.safe_dump(config))
+    assert reported(moved.folder).text.count(said) == 2
+
+
+def test_mouths_are_drawn_under_the_spectrogram():
+    svg = spectrogram(np.zeros(10_000, "f4"), [], np.zeros((15, 96, 96), "u1"))
+    assert "lips" in Page(svg).texts["text"] and svg.count("<image") == 2

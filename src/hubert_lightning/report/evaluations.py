@@ -8,8 +8,8 @@ from hubert_lightning.report import page, plots
 from hubert_lightning.report.curves import read_curves
 from hubert_lightning.report.quality import EXPLANATIONS, LAYER_SCORES
 from hubert_lightning.runs.scores import measured, probe_rows
-from hubert_lightning.runs.stages import Run, Stage
-from hubert_lightning.tasks.probing import name_at
+from hubert_lightning.runs.stages import ERRORS_FILE, Run, Stage
+from hubert_lightning.training.logged import name_at
 
 Rows = list[dict[str, Any]]
 Section = tuple[str, str, list[str]]  # its title, its introduction and its parts
@@ -45,7 +45,9 @@ def measure_sections(run: Run) -> Iterator[str]:
         call = stage.calls[0]
         title, about, parts = writers[call["command"]](stored["result"])
         source = call["arguments"].get("corpus") or call["arguments"]["source"]
-        subject = f"{call['subject']}, on {source[0] if isinstance(source, list) else source}."
+        audio = source[0] if isinstance(source, list) else source
+        is_units = str(call["arguments"]["model"]).endswith(".safetensors")
+        subject = f"From {'the units of ' if is_units else ''}{call['subject']}, on {audio}."
         yield page.section(f"{title}: {stage.name}", f"{subject} {about}", parts)
 
 
@@ -58,7 +60,10 @@ def probe_section(run: Run, stage: Stage) -> str:
         if "layer_weights" in row
     ]
     drawn = {"Weight of each layer": plots.line_plot(weights, "layer", percent=True)} if weights else {}
-    titles = {f"valid/{name}": f"Validation {title}" for name, title in PROBE_SCORES.items()}
+    titles = {
+        f"valid/{name}": f"Validation {title if title.isupper() else title.lower()}"
+        for name, title in PROBE_SCORES.items()
+    }
     for metric, title in (titles | {"train/loss": "Training loss"}).items():
         lines = [plots.Line(f"{rate:g}", curves[name_at(metric, rate)], colour) for rate, colour in colours.items()]
         if logged := [line for line in lines if line.points]:
@@ -91,9 +96,10 @@ def _score(result: dict[str, Any]) -> Section:
         about += f" These are the first {MAX_GROUPS} rows, and its result.json has the others."
     parts = [page.table(shown[:MAX_GROUPS], ERROR_COLUMNS)]
     if (other := result.get("against")) and other["wer"] is not None:
+        name = other["other"].removesuffix(f"/{ERRORS_FILE}")
         parts.append(
             page.paragraph(
-                f"{other['other']} has a WER of {other['wer']:.2%}. This one's differs by "
+                f"{name} has a WER of {other['wer']:.2%}. This one's differs by "
                 f"{100 * other['wer_difference']:+.2f} points, with p = {other['wer_p_value']:.2g} in a paired test."
             )
         )
@@ -119,7 +125,7 @@ def _align(result: dict[str, Any]) -> Section:
 
 def _sweep(rows: Rows) -> Section:
     drawn = {
-        title: plots.line_plot([_line(rows, key, title)], "layer")
+        title: plots.line_plot([_line(rows, key, title)], "layer", alone=False)
         for key, title in LAYER_SCORES.items()
         if key in rows[0]
     }

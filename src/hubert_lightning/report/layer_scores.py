@@ -68,6 +68,7 @@ def _sweep(run: Run, stage: Stage, validation: Validation) -> Rows:
 def _symbols(run: Run) -> str | None:
     """What fine-tuning reads the validation transcripts as, if it reads them."""
     for stage in run.stages:
-        if stage.task == "ctc" and stage.calls[0]["data"]["valid"] == run.corpora["valid"][0]:
+        recognises = stage.kind == "train" and not stage.is_probe and "symbols" in stage.settings["data"]
+        if recognises and stage.calls[0]["data"]["valid"] == run.corpora["valid"][0]:
             return stage.settings["data"]["symbols"]
     return None

@@ -12,6 +12,7 @@ from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.evaluation.quality import count_labels
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.report import page, plots
+from hubert_lightning.report.columns import RESULT_COLUMNS
 from hubert_lightning.report.curves import training_plots
 from hubert_lightning.report.evaluations import measure_sections, probe_section
 from hubert_lightning.report.lattice import lattice_plot
@@ -20,40 +21,13 @@ from hubert_lightning.report.quality import quality_section
 from hubert_lightning.report.spectrogram import SECONDS, Tier, spectrogram
 from hubert_lightning.report.validation import Validation
 from hubert_lightning.runs.scores import results
-from hubert_lightning.runs.stages import AUTOENCODER, REPORT_FILE, Run, Stage
+from hubert_lightning.runs.stages import AUTOENCODER, FINETUNE, REPORT_FILE, Run, Stage
 from hubert_lightning.runs.usage import Lengths, Usage, leak_caution, trained_on_caution
 from hubert_lightning.system.files import atomic_write, read_json
+from hubert_lightning.training.logged import read_config, read_record
 from hubert_lightning.units.kohonen import parse_lattice
 
 MAX_UTTERANCES = 500
-RESULT_COLUMNS = {  # the main figures first, where a phone shows them
-    "units": ("Name", ""),
-    "clusters": ("Units", "d"),
-    "pnmi": ("PNMI", ".3f"),
-    "frame_accuracy": ("Frame accuracy", ".1%"),
-    "scored_share": ("Audio scored", ".0%"),
-    "wer": ("WER", ".1%"),
-    "cer": ("CER", ".1%"),
-    "per": ("PER", ".1%"),
-    "accuracy": ("Speaker accuracy", ".1%"),
-    "abx_within": ("ABX within", ".2f"),
-    "abx_across": ("ABX across", ".2f"),
-    "abx_any": ("ABX", ".2f"),
-    "layer_pnmi": ("Layer's PNMI", ".3f"),
-    "symbol_nmi": ("Symbol NMI", ".3f"),
-    "effective_rank": ("Effective rank", ".1f"),
-    "aligned": ("Aligned", ",d"),
-    "doubtful": ("Doubtful", ",d"),
-    "features": ("Features", ""),
-    "layer": ("Layer", "d"),
-    "learning_rate": ("Learning rate", "g"),
-    "context": ("Context", "d"),
-    "lattice": ("Lattice", ""),
-    "used_units": ("In use", "d"),
-    "entropy_bits": ("Entropy, bits", ".2f"),
-    "phone_purity": ("Phone purity", ".3f"),
-    "cluster_purity": ("Cluster purity", ".3f"),
-}
 USAGE_COLUMNS = {
     "stage": ("Stage", ""),
     "hours": ("Hours", ",.3f"),
@@ -62,7 +36,7 @@ USAGE_COLUMNS = {
     "hours_left_out": ("Hours left out", ",.3f"),
     "left_out": ("Left out", ""),
 }
-TRANSCRIPT_COLUMNS = {"id": ("Utterance", ""), "reference": ("Said", ""), "hypothesis": ("Heard", "")}
+TRANSCRIPT_COLUMNS = {"id": ("Utterance", ""), "reference": ("Said", ""), "hypothesis": ("Recognised", "")}
 
 
 def report(folder: Path) -> Path:
@@ -77,7 +51,7 @@ def report(folder: Path) -> Path:
     counts = _phone_counts(validation, aligned)
     phones = validation.alignments.phones if validation.alignments else []
     sections = [
-        page.section("Results", _about_results(run, rows), [page.table(rows, RESULT_COLUMNS)]),
+        page.section("Results", _about_results(run, rows), _result_tables(rows)),
         *measure_sections(run),
         page.section(
             "Training audio",
@@ -93,7 +67,7 @@ def report(folder: Path) -> Path:
         quality_section(rows, layer_scores(run, validation)),
         page.section(
             "An utterance",
-            "The spectrogram, above any phones and units. A blue box is a stretch of one unit.",
+            "The spectrogram, above any lips, phones and units. A blue box is a stretch of one unit.",
             _utterance(validation, aligned),
         ),
         *(_training(run, stage) for stage in run.stages if stage.kind == "train" and stage.name not in outdated),
@@ -117,6 +91,27 @@ def report(folder: Path) -> Path:
     return Path(folder, REPORT_FILE)
 
 
+def _result_tables(rows: list[dict[str, Any]]) -> list[str]:
+    """Units, recognisers and the rest have few columns in common, so one table would be wide and mostly empty."""
+    tables: list[list[dict[str, Any]]] = [[], [], []]
+    for row in rows:
+        tables[0 if "clusters" in row else 1 if row.keys() & {"wer", "per", "accuracy"} else 2].append(row)
+    of_models = RESULT_COLUMNS | {"features": ("Of", "")}
+    return [page.table(own, of_models if number else RESULT_COLUMNS) for number, own in enumerate(tables)]
+
+
+def _about_streams(run: Run) -> str:
+    """Lips alone are far harder than lips with audio, so an error rate must say which it is for."""
+    encoder = read_config(run.folder / FINETUNE).get("model", {}).get("encoder", {})
+    if encoder.get("frontend") == "video" or encoder.get("streams") == "lips":
+        return " The recogniser reads the lips alone."
+    if encoder.get("frontend") != "audio-visual":
+        return ""
+    if encoder.get("streams") == "audio":
+        return " The recogniser gets the audio alone."
+    return " The recogniser is validated on audio and lips together. `hubert score --streams lips` scores lips alone."
+
+
 def _about_results(run: Run, rows: list[dict[str, Any]]) -> str:
     text = "Measured on the validation audio."
     if any(stage.kind == "measure" or stage.is_probe for stage in run.stages):
@@ -131,7 +126,7 @@ def _about_results(run: Run, rows: list[dict[str, Any]]) -> str:
             " For frame accuracy, each unit is read as its commonest phone in a small part of the aligned utterances, "
             f"and the rest are scored. Always guessing the commonest phone scores {baselines[0]:.1%}."
         )
-    return text
+    return text + _about_streams(run)
 
 
 def _cautions(run: Run) -> Iterator[str]:
@@ -176,14 +171,16 @@ def _utterance(validation: Validation, aligned: np.ndarray) -> Iterator[str]:
     with validation.optional("The spectrogram is left out."):
         candidates = aligned if len(aligned) else np.arange(len(corpus))
         chosen = candidates[[corpus.num_samples[candidates].clip(max=int(SECONDS * SAMPLE_RATE)).argmax()]]
-        (utterance,) = corpus.read(chosen)
+        (utterance,) = corpus.read(chosen, corpus.has_video)
         name, text = utterance.metadata["id"], utterance.metadata.get("text")
         tiers = [Tier.of_phones(validation.alignments, name)] if validation.alignments and len(aligned) else []
         tiers += [
             Tier.of_units(key, next(labels.read(chosen)).units, labels.frame_rate)
             for key, labels in validation.labels.items()
         ]
-        yield page.wide_figure(f"{name}: {text}" if text else name, spectrogram(utterance.audio, tiers))
+        yield page.wide_figure(
+            f"{name}: {text}" if text else name, spectrogram(utterance.audio, tiers, utterance.video)
+        )
 
 
 def _phone_counts(validation: Validation, aligned: np.ndarray) -> dict[str, np.ndarray]:
@@ -219,6 +216,13 @@ def _training(run: Run, stage: Stage) -> str:
         )
         return page.section("Autoencoder", about, parts)
     if not stage.trains_a_round:
-        return page.section("Fine-tuning", "Errors and transcripts come from greedy decoding.", parts)
-    baseline = "Any dashed line is the accuracy of always guessing the commonest unit."
-    return page.section(f"Pre-training: {folder.name}", baseline, parts)
+        return page.section(
+            "Fine-tuning", f"Errors and transcripts come from greedy decoding.{_about_streams(run)}", parts
+        )
+    about = "Any dashed line is the accuracy of always guessing the commonest unit."
+    if read_record(folder).get("has_fixed_evaluation"):
+        about += (
+            " Validation has masks of its own, those of data.evaluation, and leaves out any other term of the loss. "
+            "So its curves may lie apart from training's."
+        )
+    return page.section(f"Pre-training: {folder.name}", about, parts)
