@@ -107,6 +107,7 @@ def test_scores_of_other_targets_or_other_audio_are_said_not_to_be_comparable(ar
     for name, change in changes.items():
         hubert(*fit_arguments(tones, tmp_path / "fits" / name, {"trainer": {"max_steps": 1}}, change))
     shutil.rmtree(tmp_path / "other")
+    assert len(compared("fits/first", "fits/faster", arms / "finer")["Pre-training: finer"]["rows"]) == 3
     section = compared(*(f"fits/{name}" for name in changes))["Pre-training"]
     assert column(section, "group") == {"first": "A", "faster": "A", "other": "B", "masks": "C"}
     assert "the groups differ in their validation audio, validation masks and targets" in section["cautions"][0]
@@ -124,8 +125,13 @@ def test_fifty_runs_that_differ_in_one_setting_each_stay_readable(arms):
     with mock.patch.object(plots, "line_plot", return_value=SVG) as drawn:
         out = hubert("compare", *sorted(Path("runs").glob("*/finer")), "runs/notes.txt").out
     assert len({line.colour for line in drawn.call_args.args[0]}) == 50
+    assert re.search(r"^05 +model.learning_rate=5.5 +\d.*^model.learning_rate +0.0005$", out, re.MULTILINE | re.DOTALL)
+    assert "all 50" in out and "notes.txt is left out" in out and max(map(len, out.splitlines())) < 140
+
+    copy_with(arms, Path("runs/all"), "finer.train", model=dict.fromkeys(names[:4], 99))
+    with mock.patch.object(plots, "line_plot", return_value=SVG):
+        out = hubert("compare", *sorted(Path("runs").glob("*/finer"))).out
     assert re.search(r"^model.learning_rate +0.5 +00$", out, re.MULTILINE) and "the other 40" in out
-    assert "all 50" in out and "notes.txt is left out" in out and max(map(len, out.splitlines())) < 120
 
 
 def test_unfinished_failed_and_damaged_runs_show_what_they_have(arms):

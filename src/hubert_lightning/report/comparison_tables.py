@@ -1,7 +1,7 @@
 """A comparison's tables, which the terminal and the page share."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,9 +38,9 @@ class Table:
 
 
 def tables_of(section: Section) -> list[Table]:
-    """The scores, with the settings that differ beside them or, if those are many, in a second table."""
+    """The scores, with the settings that differ beside them wherever there is room."""
     texts = {name: list(map(as_text, values)) for name, values in section.differences.items()}
-    beside = texts if len(texts) <= MAX_SETTINGS_BESIDE_SCORES else {}
+    beside, settings = _layout(texts, section.names)
     rows = [
         {"name": name, "state": _state(arm), "group": group}
         | _figures(arm)
@@ -53,12 +53,25 @@ def tables_of(section: Section) -> list[Table]:
     columns |= {"group": ("Group", "")} | scores | {"step": ("At step", ",d")} | COST_COLUMNS | {"state": ("State", "")}
     if section.kind == "units" and len(rows) > 2 and not texts and _are_alike(section.arms):
         rows = [rows[0] | {"name": f"all {len(rows)}", "wall_time": None, "gpu_hours": None}]
-    tables = [Table(rows, columns)]
-    if texts and not beside:
-        tables.append(
-            _by_arm(texts, section.names) if len(rows) <= MAX_ARMS_AS_COLUMNS else _by_value(texts, section.names)
-        )
-    return tables
+    return [Table(rows, columns), *settings]
+
+
+def _layout(texts: dict[str, list[str]], names: list[str]) -> tuple[dict[str, list[str]], list[Table]]:
+    """The columns to put beside the scores, and any table of settings."""
+    if len(texts) <= MAX_SETTINGS_BESIDE_SCORES:
+        return texts, []
+    if len(names) <= MAX_ARMS_AS_COLUMNS:
+        return {}, [_by_arm(texts, names)]
+    usual = {setting: Counter(values).most_common(1)[0][0] for setting, values in texts.items()}
+    changes = [
+        [f"{setting}={values[number]}" for setting, values in texts.items() if values[number] != usual[setting]]
+        for number in range(len(names))
+    ]
+    if max(map(len, changes)) > MAX_SETTINGS_BESIDE_SCORES:
+        return {}, [_by_value(texts, names)]
+    rows = [{"setting": setting, "value": value} for setting, value in usual.items()]
+    table = Table(rows, {"setting": ("Setting", ""), "value": ("Unless changed", "")}, is_of_settings=True)
+    return {"changed": list(map(" ".join, changes))}, [table]
 
 
 def as_text(value: Any) -> str:

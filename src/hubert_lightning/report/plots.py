@@ -15,6 +15,8 @@ GREY = "#6b7480"
 PANEL_INCHES, WIDE_INCHES = (3.6, 2.5), 11.0
 MAX_POINTS, MAX_MARKED_POINTS = 500, 30
 MAX_PHONES, MAX_NAMED_UNITS, MAX_NAME = 80, 60, 24
+# matplotlib's own ticks follow the height of the axes, so they may change after the layout and be cut off.
+ROUND_STEPS = (1, 2, 5, 10)
 STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "report",  # without it, ids are random
@@ -76,8 +78,9 @@ def line_plot(lines: Sequence[Line], across: str, percent: bool = False, alone: 
             marker = "o" if len(x) <= MAX_MARKED_POINTS else ""
             handles += axes.plot(x, y, dashes + marker, color=line.colour, linewidth=width, markersize=2 * width)
             handles[-1].set_gid(line.css_class and f"class:{line.css_class}")
-        ticks = MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        ticks = MaxNLocator(6, steps=ROUND_STEPS, integer=True, min_n_ticks=1)
         axes.xaxis.set(major_locator=ticks, major_formatter=EngFormatter(sep=""))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=ROUND_STEPS))
         if percent and alone:
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         if percent:
@@ -110,7 +113,7 @@ def usage_plot(counts: np.ndarray) -> str:
         axes.axhline(1 / len(counts), color=COLOURS[1], linestyle="--", linewidth=1, label="even use")
         axes.set(xlim=(0, len(counts)), xlabel="units, commonest first", ylabel="share of frames")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set(major_locator=MaxNLocator(6, steps=ROUND_STEPS), major_formatter=PercentFormatter(1))
         axes.legend(loc="upper right")
         return to_svg(figure)
 

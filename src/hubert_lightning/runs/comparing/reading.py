@@ -88,13 +88,15 @@ class _RunReader:
         return arms
 
     def _whole(self) -> Arm:
-        run, cost = self.run, total(self.costs.values())
+        run = self.run
+        work = [stage for stage in run.stages if stage.kind != "report"]
+        cost = total(self.costs[stage.name] for stage in work)
         settings: dict[str, Any] = {"recipe": run.recipe, "code": code_of(cost, self.submitted_code)}
         settings |= {split: self._data(places, "corpus") for split, places in run.corpora.items()}
         for stage in run.stages:
             if stage.name == "prepare":
                 settings |= dotted({"prepare": stage.settings["prepare"]})
-        arm = Arm(self.name, "", "run", self._state([s for s in run.stages if s.kind != "report"]), settings, cost)
+        arm = Arm(self.name, "", "run", self._state(work), settings, cost)
         if failed := [stage for stage in run.stages if self._state([stage]) == "failed"]:
             arm.cause = f"{failed[0].name}: {self._error_file(failed[0]).read_text(errors='replace').strip()}"
         return arm

@@ -86,8 +86,11 @@ def sections_of(arms: list[Arm]) -> list[Section]:
                 tables.remove(table)
                 links, members = links | table[0], members + table[1]
             tables.append((links, sorted(members)))
-        numbers = [members for _, members in tables if len(members) > 1]
-        numbers.append(sorted(members[0] for _, members in tables if len(members) == 1))
+        numbers = sorted(members for _, members in tables if len(members) > 1)
+        left = sorted(members[0] for _, members in tables if len(members) == 1)
+        if numbers and len(left) == 1 and [arm.run for arm in own].count(own[left[0]].run) == 1:
+            numbers[-1].append(left.pop())  # or its run would be compared with nothing
+        numbers.append(left)
         sections += [Section([own[number] for number in members]) for members in sorted(filter(None, numbers))]
     return sections
 
