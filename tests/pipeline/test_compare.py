@@ -186,13 +186,14 @@ def test_names_and_settings_stay_text(arms):
 
 
 def test_a_decoders_accuracy_is_of_tokens_and_its_errors_compare_with_ctcs(tmp_path):
-    for task, extra in (("ctc", {}), ("decoder", {"valid/accuracy": 0.75})):
+    logged = {"ctc": ({"symbols": "characters"}, {}), "decoder": ({"pieces": 50}, {"valid/accuracy": 0.75})}
+    for task, (data, extra) in logged.items():
         row = {"trainer/global_step": 1, "valid/loss": 1.0 + len(extra), "valid/wer": 0.5, "valid/cer": 0.2} | extra
         Path(task).mkdir()
         Path(task, "metrics.jsonl").write_text(json.dumps(row))
-        Path(task, "config.yaml").write_text(yaml.safe_dump({"task": task, "data": {"symbols": "characters"}}))
+        Path(task, "config.yaml").write_text(yaml.safe_dump({"task": task, "data": data}))
     (section,) = compared("ctc", "decoder").values()
-    assert section["cautions"] == ["The tasks differ, so compare the error rates and not the losses."]
+    assert section["cautions"] == ["The rows differ in task, so compare the error rates and not the losses."]
     html = Path("compare.html").read_text()
     assert "Token accuracy" in html and "Masked" not in html and ' best"' not in html
 

@@ -19,6 +19,7 @@ from hubert_lightning.report.quality import quality_section
 from hubert_lightning.report.report import report
 from hubert_lightning.report.spectrogram import Tier, spectrogram
 from hubert_lightning.runs.stages import Run
+from hubert_lightning.runs.usage import Lengths, Usage
 from hubert_lightning.settings.reading import merged
 
 AWKWARD = ["<script>x</script>", "$x$", "$\\oops{$", "ʃː", "你好", "a&amp;b"]
@@ -234,8 +235,11 @@ def test_another_folder_is_refused(tmp_path):
 
 def test_a_decoder_is_reported_as_ctc_is_with_the_accuracy_of_its_tokens(moved, undrawn):
     finetune = moved.stage("finetune")
-    finetune.calls[0]["task"], finetune.settings["data"]["symbols"] = "decoder", "phones"
-    assert _symbols(moved) == "phones"
+    finetune.calls[0]["task"], finetune.settings["data"]["pieces"] = "decoder", 50
+    del finetune.settings["data"]["symbols"]
+    assert _symbols(moved) == "characters"
+    corpus = Lengths(np.full(2, 16_000), np.ones(2), np.ones(2), 2, lambda: ["some words", None])
+    assert Usage(finetune, [corpus]).reasons == "1 file (1.0 s) with no transcript"
     with (moved.folder / "finetune/metrics.jsonl").open("a") as file:
         file.write(json.dumps({"trainer/global_step": 2, "train/accuracy": 0.5, "valid/accuracy": 0.4}))
     captions = list(training_plots(moved.folder / "finetune", ["its own"]))

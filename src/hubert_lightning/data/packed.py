@@ -291,8 +291,8 @@ class PackedData(LightningDataModule, ABC):
         return math.ceil(len(self.evaluation_packs(split)) / world_size)
 
     def train_dataloader(self) -> PackLoader:
-        assert self.trainer is not None
-        trainer, first = self.trainer, self.trainer.global_step
+        trainer: Any = self.trainer
+        first = trainer.global_step
         if hasattr(trainer, "folder") and trainer.is_global_zero and not trainer.fast_dev_run:  # our own Trainer
             write_json(Path(trainer.default_root_dir, DATA_FILE), self.record)
         if self.corpora["valid"] and not self.has_fixed_evaluation:

@@ -32,7 +32,7 @@ ABOUT = {
     "weights, so it compares only arms that share those.",
     "autoencoder": "The loss is the mean squared error, at each autoencoder's latest validation.",
     "units": "Scores are from the validation audio. The time is that of clustering, labelling and scoring.",
-    "fine-tuning": "Scores are from each model's latest validation, with greedy decoding.",
+    "fine-tuning": "Scores are from each model's latest validation, with no language model.",
     "probe": "Each row is a probe's best learning rate, at its best validation.",
     "abx": "Errors are in percent, at each model's best layer.",
     "sweep": "Each row is a model's best layer.",
@@ -101,7 +101,7 @@ def _best_cells(section: Section) -> list[dict[str, str]]:
                 for number, arm in enumerate(section.arms)
                 if section.groups[number] == group and arm.scores.get(key) is not None
             }
-            if len(set(values.values())) > 1 and not (key == "loss" and "task" in section.differences):
+            if len(set(values.values())) > 1 and not (key in ("loss", "accuracy") and section.loss_settings):
                 best = choose(values.values())
                 for number in (number for number, value in values.items() if value == best):
                     classes[number][key] = "best"

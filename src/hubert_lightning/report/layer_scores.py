@@ -68,7 +68,9 @@ def _sweep(run: Run, stage: Stage, validation: Validation) -> Rows:
 def _symbols(run: Run) -> str | None:
     """What fine-tuning reads the validation transcripts as, if it reads them."""
     for stage in run.stages:
-        recognises = stage.kind == "train" and not stage.is_probe and "symbols" in stage.settings["data"]
-        if recognises and stage.calls[0]["data"]["valid"] == run.corpora["valid"][0]:
-            return stage.settings["data"]["symbols"]
+        if stage.kind == "train" and not stage.is_probe and stage.calls[0]["data"]["valid"] == run.corpora["valid"][0]:
+            if "pieces" in stage.settings["data"]:  # a decoder's are made of characters
+                return "characters"
+            if "symbols" in stage.settings["data"]:
+                return stage.settings["data"]["symbols"]
     return None

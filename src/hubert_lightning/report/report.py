@@ -216,9 +216,9 @@ def _training(run: Run, stage: Stage) -> str:
         )
         return page.section("Autoencoder", about, parts)
     if not stage.trains_a_round:
-        return page.section(
-            "Fine-tuning", f"Errors and transcripts come from greedy decoding.{_about_streams(run)}", parts
-        )
+        beam = stage.settings["model"].get("validation_beam", 1)
+        search = "greedy decoding" if beam == 1 else f"a search with a beam of {beam}"
+        return page.section("Fine-tuning", f"Errors and transcripts come from {search}.{_about_streams(run)}", parts)
     about = "Any dashed line is the accuracy of always guessing the commonest unit."
     if read_record(folder).get("has_fixed_evaluation"):
         about += (

@@ -150,7 +150,7 @@ def _faults(stage: Stage, corpus: Lengths) -> dict[str, np.ndarray]:
     data = stage.settings["data"]
     if "min_seconds" in data:
         return {SHORT: corpus.num_samples < data["min_seconds"] * SAMPLE_RATE}
-    if "symbols" not in data:
+    if not data.keys() & {"symbols", "pieces"}:
         return {}
     rate = stage.facts.get("frame_rate", FRAME_RATE)
     frames = count_frames(corpus.num_samples, rate)
@@ -163,7 +163,8 @@ def _faults(stage: Stage, corpus: Lengths) -> dict[str, np.ndarray]:
         text = normalise(text or "", data.get("fold_case", False), data.get("drop_punctuation", False))
         if not text:
             untranscribed[number] = True
-        elif 2 * len(text) + 2 > room:  # others fit however they are spelled
+        # Others fit however they are spelled. A decoder's pieces are not known yet, and are far fewer than frames.
+        elif "symbols" in data and 2 * len(text) + 2 > room:
             cramped[number] = frames_needed(spell(text, data["symbols"])) > room
     too_long = (frames > round(data["pack_seconds"] * rate)) & ~(untranscribed | unknown | cramped)
     return {UNTRANSCRIBED: untranscribed, UNKNOWN_WORD: unknown, CRAMPED: cramped, LONG: too_long}

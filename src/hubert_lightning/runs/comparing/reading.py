@@ -7,7 +7,7 @@ from typing import Any
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.runs.comparing.arm import NOT_RECORDED, UNKNOWN, Arm, Data, code_of, dotted, known
-from hubert_lightning.runs.comparing.training import PLACES, fit_arm, is_training_folder, listed, training_arm
+from hubert_lightning.runs.comparing.training import PLACES, fit_arm, is_training_folder, listed, spelling, training_arm
 from hubert_lightning.runs.costs import stage_cost, total
 from hubert_lightning.runs.stages import FINETUNE, GONE, Run, Stage
 from hubert_lightning.system.files import RUN_FILE, has_writer, read_json
@@ -158,8 +158,7 @@ class _RunReader:
             "way of scoring": [settings.get(name) for name in MEASURED_WITH.get(call["command"], ())],
         }
         if call["command"] == "score" and call["subject"] == FINETUNE:
-            data = self.run.stage(FINETUNE).settings["data"]
-            basis["spelling of the transcripts"] = [data.get(name) for name in ("symbols", *MEASURED_WITH["score"])]
+            basis["spelling of the transcripts"] = spelling(dotted(self.run.stage(FINETUNE).settings))
         scores = {}
         if state == "done":
             stored = read_json(self.run.folder / stage.outputs[0])

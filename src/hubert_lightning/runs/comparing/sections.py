@@ -21,6 +21,7 @@ TITLES = {
     "sweep": "Layers",
     "align": "Alignment",
 }
+OF_THE_LOSS = ("task", "data.pieces", "model.label_smoothing", "model.ctc_weight")
 MAX_NAMED_PARTS = 4
 
 
@@ -63,9 +64,14 @@ class Section:
                 f"An earlier release began {_listing(older)}, and validated with the training masks. "
                 "`hubert validate` scores such a model afresh."
             )
-        if self.kind == "fine-tuning" and "task" in self.differences:
-            cautions.append("The tasks differ, so compare the error rates and not the losses.")
+        if names := self.loss_settings:
+            cautions.append(f"The rows differ in {_listing(names)}, so compare the error rates and not the losses.")
         return cautions
+
+    @property
+    def loss_settings(self) -> list[str]:
+        """Those that differ, and that change what a recogniser's loss and token accuracy count."""
+        return [name for name in OF_THE_LOSS if name in self.differences and self.kind == "fine-tuning"]
 
     @property
     def _named(self) -> Iterator[tuple[str, Arm]]:

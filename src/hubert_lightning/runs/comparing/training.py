@@ -92,10 +92,16 @@ def training_arm(
     return Arm(run, part, kind, state, settings, cost, scores, basis, settings.get("data.valid_labels"), plotted)
 
 
+def spelling(settings: dict[str, Any]) -> list[Any]:
+    """What error rates count. A decoder writes characters, and release 0.3.0 changed no transcript."""
+    changes = [bool(settings.get(f"data.{name}")) for name in ("fold_case", "drop_punctuation")]
+    return [settings.get("data.symbols", "characters"), *changes]
+
+
 def _kind(settings: dict[str, Any], metrics: list[dict[str, Any]]) -> str:
     if "model.learning_rates" in settings:
         return "probe"
-    if "data.symbols" in settings or any("valid/wer" in row for row in metrics):
+    if settings.keys() & {"data.symbols", "data.pieces"} or any("valid/wer" in row for row in metrics):
         return "fine-tuning"
     return "autoencoder" if "data.pool_seconds" in settings else "pre-training"
 
@@ -114,9 +120,8 @@ def _basis(settings: dict[str, Any], kind: str, is_fixed: bool, record: dict[str
     if kind == "autoencoder":
         return basis | {"input frames": settings.get("model.encoder.input_context")}
     if kind != "pre-training":
-        spelling = [settings.get("data.symbols"), *map(bool, values("data", "fold_case", "drop_punctuation"))]
         lexicon = {"probe's task": [settings["task"], settings.get("data.lexicon")]} if kind == "probe" else {}
-        return basis | {"spelling of the transcripts": spelling} | lexicon
+        return basis | {"spelling of the transcripts": spelling(settings)} | lexicon
     masks = values("data.evaluation", *OF_EVALUATION)
     weights = []
     if not is_fixed:
