@@ -116,6 +116,17 @@ def test_scores_of_other_targets_or_other_audio_are_said_not_to_be_comparable(ar
     assert Path("compare.html").read_text().count(' best"') <= 4  # two scores, in the one group of two
 
 
+def test_a_run_that_borrows_labels_is_set_beside_their_round(arms):
+    recipe = RECIPE | {"rounds": {"own": {"targets": str(arms / "usual"), "model": {"learning_rate": 0.01}}}}
+    Path("own.yaml").write_text(yaml.safe_dump(recipe))
+    corpora = Run.open(arms).corpora
+    with quick_runs():
+        hubert("run", "own.yaml", "--train", *corpora["train"], "--valid", *corpora["valid"], "--out=borrower")
+    section = compared(arms, "borrower")["Pre-training: usual, short, seeded, own"]
+    assert section["rows"][-1]["settings"] == {"model.learning_rate": 0.01, "data.mask_span": 10, "data.seed": 0}
+    assert not section["cautions"]
+
+
 def test_fifty_runs_that_differ_in_one_setting_each_stay_readable(arms):
     names = ["learning_rate", "warmup_share", "weight_decay", "clip_norm", "objective"]
     for number in range(50):

@@ -200,11 +200,17 @@ def _lattices(rows: list[dict[str, Any]], counts: dict[str, np.ndarray], phones:
             )
 
 
+def _units_name(labels: str) -> str:
+    """Labels that the run has borrowed are known by the end of their path."""
+    path = Path(labels)
+    return "/".join(path.parts[-4:]).removesuffix("/labels/valid") if path.is_absolute() else path.parts[1]
+
+
 def _training(run: Run, stage: Stage) -> str:
     if stage.is_probe:
         return probe_section(run, stage)
     folder = (run.folder / stage.outputs[0]).parent
-    targets = [Path(labels).parts[1] for labels in stage.calls[0]["data"].get("valid_labels", [])]
+    targets = [_units_name(labels) for labels in stage.calls[0]["data"].get("valid_labels", [])]
     transcripts = folder / "valid-transcripts.json"
     parts = [
         page.panels(training_plots(folder, targets or ["its own"])),

@@ -34,7 +34,7 @@ class Validation:
         outdated = run.outdated()
         stale = {output for stage in run.stages if stage.name in outdated for output in stage.outputs}
         for call in run.calls("evaluate"):
-            folder = run.folder / call["folder"] / "labels/valid"
+            folder = run.folder / call.get("labels", f"{call['folder']}/labels/valid")
             if LabelSet.exists(folder) and f"{call['folder']}/labels/valid/labels.json" not in stale:
                 self.labels[call["folder"].removesuffix("/units")] = LabelSet(folder)
         location = run.corpora["valid"][0]
