@@ -84,6 +84,7 @@ OTHER_VALUES = {
     "codebook_decay": 0.1,
     "learning_rates": [0.1],
     "pieces": 8,
+    "evaluation.crop_seconds": 0.8,
     "validation_beam": 30,
 }
 
