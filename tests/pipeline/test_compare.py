@@ -122,6 +122,10 @@ def test_a_run_that_borrows_labels_is_set_beside_their_round(arms):
     corpora = Run.open(arms).corpora
     with quick_runs():
         hubert("run", "own.yaml", "--train", *corpora["train"], "--valid", *corpora["valid"], "--out=borrower")
+    prepares = replace(Run.open(arms).stages[0], name="prepare", kind="prepare", calls=[], outputs=[])
+    lender = Run.open(copy_with(arms, Path("lender"), "usual.train"))
+    replace(lender, stages=[replace(prepares, settings={"prepare": {"max_seconds": 40}}), *lender.stages]).save()
+    assert "prepare.max_seconds" not in compared("lender", "borrower")["Runs"]["rows"][0]["settings"]
     section = compared(arms, "borrower")["Pre-training: usual, short, seeded, own"]
     assert section["rows"][-1]["settings"] == {"model.learning_rate": 0.01, "data.mask_span": 10, "data.seed": 0}
     assert not section["cautions"]

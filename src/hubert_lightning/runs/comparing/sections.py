@@ -117,7 +117,8 @@ def differences(arms: list[Arm]) -> dict[str, list[Any]]:
 def _if_absent(arm: Arm, name: str, tasks_with_it: list[Any]) -> Any:
     """Another task lacks a setting, an earlier release had one value for it, and config.yaml leaves out a null."""
     takes_its_shape = name.startswith("model.encoder.") and arm.settings.get("model.init_from")
-    if takes_its_shape or not arm.settings or arm.settings.get("task") not in tasks_with_it:
+    lacks_its_stage = "task" not in arm.settings and "init_args" not in name  # as a run that prepares nothing does
+    if takes_its_shape or lacks_its_stage or arm.settings.get("task") not in tasks_with_it:
         return UNKNOWN
     *_, section, key = f".{name}".split(".")
     if "init_args" in name:
