@@ -32,4 +32,5 @@ data:
   min_seconds: 1
   mask_probability: 0.7
   mask_span: 5
+  evaluation: {crop_seconds: 4, mask_probability: 0.6, mask_span: 4} # the same in all the small audio sizes
 trainer: {devices: 1, max_steps: 7000, val_check_interval: 1000, checkpoints: {every_minutes: 2}}

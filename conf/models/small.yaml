@@ -26,4 +26,5 @@ data:
   min_seconds: 1
   mask_probability: 0.6
   mask_span: 3
+  evaluation: {crop_seconds: 4, mask_probability: 0.6, mask_span: 4} # the same in all the small audio sizes
 trainer: {devices: 1, max_steps: 2500, val_check_interval: 1250, checkpoints: {every_minutes: 2}}

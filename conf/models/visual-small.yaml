@@ -24,5 +24,12 @@ model:
   learning_rate: 6.0e-3
   weight_decay: 0.1
   clip_norm: 1
-data: {batch_seconds: 24, pack_seconds: 24, crop_seconds: 4, min_seconds: 1, mask_probability: 0.4, mask_span: 3}
+data:
+  batch_seconds: 24
+  pack_seconds: 24
+  crop_seconds: 4
+  min_seconds: 1
+  mask_probability: 0.4
+  mask_span: 3
+  evaluation: {crop_seconds: 4, mask_probability: 0.4, mask_span: 3}
 trainer: {devices: 1, max_steps: 700, checkpoints: {every_minutes: 2}}

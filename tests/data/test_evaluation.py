@@ -118,6 +118,7 @@ def test_the_validation_loss_is_the_deepest_heads_masked_cross_entropy(tones, tm
     scores = hubert(*again, "--data.pack_seconds=1", "--data.packs_at_once=2", "--trainer.precision=32-true", "--json")
     assert scores.json["valid/loss"] == pytest.approx(row["valid/loss"], rel=1e-5)
     assert "training loss alone" in refusal(*again, "--model.objective.penalty_weight=0")
+    assert "which has data.evaluation" in refusal(*again, "--data.mask_span=2")
     assert "mask_probability above 0" in refusal(*again, "--data.evaluation.mask_probability=0")
 
 

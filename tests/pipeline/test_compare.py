@@ -78,7 +78,8 @@ def test_the_arms_of_one_run_show_what_differs_and_the_scores_that_they_logged(a
     for row in section["rows"]:
         trained, validated = read_metrics(arms / row["name"])
         assert (row["scores"]["loss"], row["scores"]["speed"]) == (validated["valid/loss"], trained[SPEED_KEY])
-        assert row["state"] == "done" and 0 < row["cost"]["hours"] < 1
+        assert row["state"] == "done" and 0 < row["cost"]["hours"] < 1 and not row["cost"]["is_estimate"]
+    assert not compared(arms)["Runs"]["rows"][0]["cost"]["is_estimate"]
 
 
 def test_the_page_needs_nothing_else_and_has_every_arms_curve_in_each_plot(arms):

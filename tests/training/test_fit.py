@@ -20,6 +20,7 @@ def test_masked_accuracy_beats_the_baseline_only_with_true_labels(tmp_path, shuf
     train, valid = (tone_corpus(tmp_path / str(seed), [40], seed, shuffled) for seed in (0, 1))
     data = dict(zip(("train", "train_labels", "valid", "valid_labels"), train + valid, strict=True))
     settings = {"model": {"encoder": {"frontend": "filterbank"}}, "data": {"batch_seconds": 4, "mask_probability": 0.3}}
+    settings["data"]["evaluation"] = {"mask_probability": 0.3, "mask_span": 4}
     hubert(*fit_arguments(data, tmp_path / "fit", settings), "--trainer.max_steps=120")
     scores = read_metrics(tmp_path / "fit")[-1]
     margin = scores["valid/masked_accuracy"] - scores["valid/commonest_unit_accuracy"]

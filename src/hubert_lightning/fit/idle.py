@@ -10,6 +10,7 @@ from hubert_lightning.tasks.base import Task
 
 Settings = Mapping[str, Any]
 
+TRAINING_MASKS = ("crop_seconds", "mask_probability", "mask_span", "video_mask_probability", "video_mask_span")
 FRONTEND_SETTINGS = (
     *("frontend_grad_scale", "conv_norm", "conv_bias", "standardize_audio", "standardize_eps"),
     *("resnet_width", "resnet_blocks", "video_shrink", "subtract_still", "streams"),
@@ -26,16 +27,20 @@ def idle_settings(command: str, settings: Settings, task: Task, encoder: object)
     if command != "fit":
         names = [name for name in model if name not in task.evaluation_settings]
         add(f"it is for training, not for `hubert {command}`", "model", *names)
-        add(f"it is for training, not for `hubert {command}`", "data", "sampling", "min_seconds")
+        add(f"it is for training, not for `hubert {command}`", "data", "sampling", "min_seconds", "seed")
+        own = ", which has data.evaluation" if "evaluation" in data else ""
+        add(f"it is for training, not for `hubert {command}`{own}", "data", *TRAINING_MASKS)
+    if command == "predict" or (command == "fit" and not data["valid"]):
+        add("nothing is scored", "data", "evaluation")
     for name in ("noise", "overlap"):
         if command != "fit" and not data[name]["in_evaluation"]:
             add(f"data.{name}.in_evaluation is false", f"data.{name}", *set(data[name]) - {"in_evaluation"})
         elif not (data[name]["probability"] or data[name]["in_evaluation"]):
             others = set(data[name]) - {"probability", "in_evaluation"}
             add(f"data.{name}.probability is 0", f"data.{name}", *others)
-    if data.get("masking") != "inputs":
+    if command == "fit" and data.get("masking") != "inputs":
         add("data.masking is not inputs", "data", "video_mask_probability", "video_mask_span")
-    if data.get("mask_probability") == 0:
+    if command == "fit" and data.get("mask_probability") == 0:
         add("data.mask_probability is 0", "data", "mask_span")
     for name, reason in task.idle_settings().items():
         add(reason, "model", name)

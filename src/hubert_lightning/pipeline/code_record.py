@@ -1,31 +1,26 @@
 """Which code a run's jobs were submitted with. A job that starts days later runs whatever is installed by then."""
 
-import hashlib
 import logging
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.runs.stages import Run
-from hubert_lightning.settings.classes import imported_files
 from hubert_lightning.system.files import read_json, write_json
+from hubert_lightning.training.attempts import PACKAGE, installed_code
 
 log = logging.getLogger(__name__)
 
 CODE_FILE = "stages/code.json"
-PACKAGE = Path(__file__).parents[1]
 
 
 def record_code(run: Run) -> None:
-    write_json(run.folder / CODE_FILE, _installed())
+    write_json(run.folder / CODE_FILE, installed_code())
 
 
 def require_recorded_code(run: Run) -> None:
     """Another release is refused. Edits to a checkout are named, since its owner makes them while jobs wait."""
     if not (run.folder / CODE_FILE).exists():
         return
-    then, now = read_json(run.folder / CODE_FILE), _installed()
+    then, now = read_json(run.folder / CODE_FILE), installed_code()
     if then["version"] != now["version"]:
         raise UserError(
             f"This job was submitted with hubert-lightning {then['version']}, and now finds {now['version']} in "
@@ -33,10 +28,3 @@ def require_recorded_code(run: Run) -> None:
         )
     if changed := sorted({name for name, _ in then["files"].items() ^ now["files"].items()}):
         log.warning("Since this job was submitted, these files have changed in %s: %s", PACKAGE, ", ".join(changed))
-
-
-def _installed() -> dict[str, Any]:
-    own = sorted(PACKAGE.rglob("[!.]*.py"))  # an editor's lock files start with a dot
-    paths = {str(path.relative_to(PACKAGE)): path for path in own} | {str(path): path for path in imported_files()}
-    files = {name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for name, path in paths.items()}
-    return {"version": version("hubert-lightning"), "files": files}

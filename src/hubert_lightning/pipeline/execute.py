@@ -24,6 +24,7 @@ from hubert_lightning.system.progress import Progress
 from hubert_lightning.system.ranks import launch_rank
 from hubert_lightning.system.slurm import requeueing_on
 from hubert_lightning.training import wandb_run
+from hubert_lightning.training.attempts import recorded_attempt
 from hubert_lightning.training.wandb_trial import Trial
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,9 @@ def execute(run: Run, stage: Stage, part: Part | None = None, resources: dict[st
         require_recorded_code(run)
         require_borrowed(run, stage)
         begin(run, stage)
-        results = [_call(run, stage, arguments, part, resources or {}) for arguments in stage.calls]
+        # The Trainer records its own attempts, and a report may be written again at any time.
+        with nullcontext() if stage.kind in ("train", "report") else recorded_attempt(run.notes(stage)):
+            results = [_call(run, stage, arguments, part, resources or {}) for arguments in stage.calls]
         if part is None and stage.kind not in ("train", "report"):
             _track(run, stage, results)
 

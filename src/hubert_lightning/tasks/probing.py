@@ -20,19 +20,14 @@ from hubert_lightning.models.spec_augment import SpecAugment
 from hubert_lightning.settings.resume_guard import require_same_settings
 from hubert_lightning.system.files import write_json
 from hubert_lightning.tasks.base import Task
+from hubert_lightning.training.logged import PROBES_FILE, name_at
 from hubert_lightning.training.separate_adams import SeparateAdams
 from hubert_lightning.training.totals import Sums
 from hubert_lightning.training.trainer import Trainer
 
-RESULTS_FILE = "probes.json"
 USUAL_RATES = [1e-1, 1e-2, 1e-3, 1e-4]
 
 Scores = dict[str, float]
-
-
-def name_at(metric: str, rate: float) -> str:
-    """Under which one rate's metric is logged."""
-    return f"{metric}_at_{rate:g}"
 
 
 class Probing(Task, ABC):
@@ -186,7 +181,7 @@ class Probing(Task, ABC):
         if not (self._is_fitting and isinstance(self.trainer, Trainer) and self.trainer.is_global_zero):
             return
         rows = self.results
-        write_json(self.trainer.folder / RESULTS_FILE, rows)
+        write_json(self.trainer.folder / PROBES_FILE, rows)
         if tracker := self.tracker:
             weights = []
             for row in rows:

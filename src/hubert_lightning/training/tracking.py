@@ -11,10 +11,11 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.system.files import write_json
+from hubert_lightning.training.logged import METRICS_FILE
+from hubert_lightning.training.logged import read_metrics as read_metrics
 from hubert_lightning.training.wandb_run import STEP_KEY, WandbRun, has_login, user_mode
 from hubert_lightning.training.wandb_trial import Trial
 
-METRICS_FILE = "metrics.jsonl"
 CLIPS = 4
 
 
@@ -140,14 +141,3 @@ class Tracker(Logger):
         if self._wandb is None:
             self._wandb = Trial.join(self.folder, self.config.resolved_mode) or self.config.start(self.folder)
         return self._wandb
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The folder's logged rows. A line cut short by a crash is passed over."""
-    path, rows = folder / METRICS_FILE, []
-    for line in path.read_text().splitlines() if path.exists() else ():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows

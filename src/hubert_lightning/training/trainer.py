@@ -4,7 +4,7 @@ import gc
 import logging
 import signal
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from hubert_lightning.system.allocator import keep_freed_memory
 from hubert_lightning.system.devices import require_usable_gpus
 from hubert_lightning.system.files import remove_partials, sole_writer
 from hubert_lightning.system.signals import STOP_SIGNALS, received_signals, record_signals
+from hubert_lightning.training.attempts import recorded_attempt
 from hubert_lightning.training.checkpoints import (
     AtomicCheckpointIO,
     CheckpointConfig,
@@ -156,7 +157,9 @@ class Trainer(lightning.Trainer):
                 raise SystemExit(128 + min(late))
 
     def _run_stage(self) -> Any:
-        with explained(self.datamodule):  # type: ignore[attr-defined]
+        trains = self.state.fn == "fit" and not self.fast_dev_run  # type: ignore[attr-defined]
+        attempt = recorded_attempt(self.folder) if trains else nullcontext()
+        with explained(self.datamodule), attempt:  # type: ignore[attr-defined]
             return self._plan_and_run_stage()
 
     def _plan_and_run_stage(self) -> Any:
