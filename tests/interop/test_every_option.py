@@ -53,7 +53,7 @@ TAKE_EFFECT = {
     "sweep model.ckpt corpus": "--standardize --minutes=0.05",
     ABX: "--phones=fewer.ctm --layer=1 --context=any --span=phone --no-subsample --standardize --seed=1"
     " --precision=bf16 --json",
-    EXPORT: "--json",
+    EXPORT: "--format=native --codebook=layer.book --name=a-lab/a-model --json",
     EXPORT_LABELS: "--split=valid --json",
     TORCHAUDIO: "--heads=2 --norm-first=yes --standardize-audio=yes --dictionary=reversed --json",
     FAIRSEQ: "--heads=2 --norm-first=yes --standardize-audio=yes --codebook=layer.book",
@@ -78,6 +78,8 @@ REFUSED = {
     "abx mfcc.book corpus --phones=phones.ctm": "--layer=1 --standardize --precision=bf16",
     "abx mfcc corpus --phones=phones.ctm": "--layer=1 --precision=bf16",
     NGRAM: "--order=1",
+    EXPORT: '--codebook=auto --codebook=model.ckpt --codebook=exported --name=tiny --name=a/b"c',
+    "export lips.ckpt out/exported": "--format=transformers",
     EXPORT_LABELS: "--split=a/b",
     TORCHAUDIO: "--layer=1 --features=mfcc --features= --codebook=layer.book",
     FAIRSEQ: "--dictionary=letters --codebook=mfcc.book",

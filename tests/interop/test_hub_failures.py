@@ -1,68 +1,26 @@
 """A Hub on loopback that is down, refuses or breaks off."""
 
-import hashlib
 import socket
-import threading
-from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from unittest import mock
 
-import huggingface_hub
 import pytest
+from loopback_hub import NAME, serving
 from support import hubert_process
 from test_transformers_exchange import LARGE, save_ours
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.export import export
 from hubert_lightning.interop.loading import load_encoder, load_recognizer
 from hubert_lightning.models.vocabulary import Vocabulary
+from hubert_lightning.publish.export import export
 from hubert_lightning.system.files import read_json, write_json
-
-NAME = "someone/tiny"
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves the server's `files`. Its `faults` give a file a status and an error code, or cut its body short."""
-
-    def do_HEAD(self):
-        name = self.path.rpartition("/")[2]
-        data, fault = self.server.files.get(name), self.server.faults.get(name)
-        self.server.asked.append(name)
-        status, code = fault if isinstance(fault, tuple) else (404, "EntryNotFound") if data is None else (200, "")
-        body = data if status == 200 else b""
-        self.send_response(status)
-        headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(body).hexdigest(), "X-Error-Code": code}
-        for key, value in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET" and fault != "cut":
-            self.wfile.write(body)
-
-    do_GET = do_HEAD
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(tmp_path):
     """Its model has the LayerNorms from which standardised audio would be guessed, and wrongly."""
     save_ours(tmp_path / "model.ckpt", Vocabulary(["", " ", "a"]), **LARGE | {"standardize_audio": False})
     export(str(tmp_path / "model.ckpt"), tmp_path / "model")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
-        server.faults, server.asked, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=partial(server.serve_forever, 0.01), daemon=True).start()
-        download = huggingface_hub.hf_hub_download  # which read HF_ENDPOINT when it was imported
-        monkeypatch.setattr(
-            huggingface_hub, "hf_hub_download", lambda *a, **k: download(*a, **k, endpoint=server.url, token=False)
-        )
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        with mock.patch("time.sleep"):  # between the hub's retries
-            yield server
-        server.shutdown()
+    with serving(tmp_path / "model", tmp_path / "cache") as server:
+        yield server
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import transformers
 from interop_helpers import AUDIO, error, shaken
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.interop.export import export
 from hubert_lightning.interop.key_names import OLD_WEIGHT_NORM
 from hubert_lightning.interop.loading import load_encoder, load_recognizer
 from hubert_lightning.models.config import EncoderConfig
@@ -19,6 +18,7 @@ from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.recognizer import Recognizer
 from hubert_lightning.models.vocabulary import Vocabulary
+from hubert_lightning.publish.export import export
 
 THEIRS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 THEIRS |= {"conv_dim": [16] * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 4}
@@ -139,7 +139,7 @@ def test_export_is_whole_or_absent_and_overwrites_nothing(tmp_path):
     save_ours(tmp_path / "bank.ckpt", frontend="filterbank")
     save_ours(tmp_path / "model.ckpt")
     with pytest.raises(UserError, match="filterbank front end"):
-        export(str(tmp_path / "bank.ckpt"), tmp_path / "out")
+        export(str(tmp_path / "bank.ckpt"), tmp_path / "out", "transformers")
     with mock.patch("safetensors.torch.save", side_effect=OSError), pytest.raises(OSError):
         export(str(tmp_path / "model.ckpt"), tmp_path / "out")
     with pytest.raises(UserError, match="already exists"):
@@ -150,11 +150,12 @@ def test_export_is_whole_or_absent_and_overwrites_nothing(tmp_path):
 def test_a_bar_among_the_characters_is_refused(tmp_path):
     save_ours(tmp_path / "model.ckpt", Vocabulary(["", " ", "|"]))
     with pytest.raises(UserError, match="end of a word"):
-        export(str(tmp_path / "model.ckpt"), tmp_path / "out")
+        export(str(tmp_path / "model.ckpt"), tmp_path / "out", "transformers")
+    assert export(str(tmp_path / "model.ckpt"), tmp_path / "out")["format"] == "native"
 
 
 def test_export_warns_of_another_epsilon(tmp_path):
     save_ours(tmp_path / "model.ckpt", **LARGE, standardize_eps=1e-5)
-    with mock.patch("hubert_lightning.interop.export.log") as log:
+    with mock.patch("hubert_lightning.interop.transformers_export.log") as log:
         export(str(tmp_path / "model.ckpt"), tmp_path / "out")
     assert "variance" in log.warning.call_args.args[0]

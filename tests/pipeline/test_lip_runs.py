@@ -126,7 +126,7 @@ def test_a_missing_stream_is_named(finished, example, speech, tones, tmp_path):
     assert "No video" in refusal("run", "av-small", *sources) and not (tmp_path / "run").exists()
     sources = ["--train", run / "corpus/train", "--valid", run / "corpus/valid", "--out", tmp_path / "asr"]
     assert "cannot use audio" in refusal("finetune", run / "visual", *sources, "--model.streams=audio")
-    assert "front end" in refusal("export", run, tmp_path / "export")
+    assert "front end" in refusal("export", run, tmp_path / "export", "--format=transformers")
 
 
 def test_two_ranks_resume_exactly_with_packs_that_have_no_video(finished, tmp_path):

@@ -94,7 +94,9 @@ def test_the_finished_model_is_validated_and_described_and_is_no_hubert(tones, u
     (error,) = read_curves(tmp_path)["valid/loss"].values()
     assert error == pytest.approx(list(read_curves(undisturbed)["valid/loss"].values())[-1])
     assert hubert("info", undisturbed, "--json").json["kind"] == "autoencoder"
-    assert "is a bottleneck autoencoder" in refusal("export", undisturbed, tmp_path / "exported")
+    assert "is a bottleneck autoencoder" in refusal(
+        "export", undisturbed, tmp_path / "exported", "--format=transformers"
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,15 @@
 import pickle
 import zipfile
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hubert_lightning.checkpoint.exported import CONFIG_FILE, find_exported, read_exported
+from hubert_lightning.checkpoint.hub import means_the_hub
 from hubert_lightning.checkpoint.source import CtcHead, Source
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck
@@ -25,7 +28,10 @@ ENCODER_PREFIX, TEACHER_PREFIX = "network.encoder.", "network.teacher."
 
 
 def find_checkpoint(path: Path) -> Path | None:
-    """The file itself, a training folder's final model, or the model of a run's last training stage."""
+    """The file itself, a training folder's final model, the model of a run's last training stage, or an export's JSON.
+
+    An export may be given by its Hub name, and is then downloaded.
+    """
     if path.is_file():
         return path
     if (path / RUN_FILE).is_file():
@@ -35,7 +41,9 @@ def find_checkpoint(path: Path) -> Path | None:
         if not path.is_file():
             raise UserError(f"{path} has not been written yet. Finish the run, or name one of its checkpoints.")
         return path
-    return path / MODEL_FILE if (path / MODEL_FILE).is_file() else None
+    if (path / MODEL_FILE).is_file():
+        return path / MODEL_FILE
+    return find_exported(str(path)) if path.is_dir() or means_the_hub(path) else None
 
 
 def require_checkpoint(path: Path) -> Path:
@@ -59,14 +67,28 @@ def _is_intact(path: Path, *_version: int) -> bool:
         return False
 
 
-def _require_intact(path: Path) -> None:
+def require_intact(path: Path) -> None:
     if not is_intact(path):
         raise UserError(f"{path} is not a checkpoint, or is damaged. Restore it, or use an earlier checkpoint.")
 
 
+def bare_checkpoint(description: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    """The least that Lightning can evaluate."""
+    return {SECTION: description, "state_dict": weights, "pytorch-lightning_version": version("lightning")}
+
+
 def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
     """Mapped, only the tensors that are used stay in memory."""
-    _require_intact(path)
+    if path.name == CONFIG_FILE:
+        description, weights = read_exported(path.parent)
+        require_format(path.parent, description, "model", FORMAT_VERSION)
+        if "task" not in description:
+            raise UserError(
+                f"{path.parent} was exported without the task that trained it. Give it to a command that takes a "
+                "MODEL, or as model.init_from."
+            )
+        return bare_checkpoint(description, weights)
+    require_intact(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError:
@@ -80,12 +102,12 @@ def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
 class OurModel(Source):
     def __init__(self, path: Path, checkpoint: dict[str, Any]) -> None:
         require_format(path, checkpoint[SECTION], "model", FORMAT_VERSION)
-        _require_intact(path)
-        self.place, self.description, self.weights = path, checkpoint[SECTION], checkpoint["state_dict"]
+        self.place = self.file = path
+        self.checkpoint, self.description, self.weights = checkpoint, checkpoint[SECTION], checkpoint["state_dict"]
 
     @property
     def config(self) -> EncoderConfig:
-        if self._is_autoencoder:
+        if self.is_autoencoder:
             raise UserError(
                 f"{self.place} is a bottleneck autoencoder, and this needs a HuBERT model. "
                 "For an autoencoder's units, give it to `hubert cluster --features`."
@@ -93,11 +115,11 @@ class OurModel(Source):
         return EncoderConfig(**self.description["encoder"])
 
     @property
-    def _is_autoencoder(self) -> bool:
+    def is_autoencoder(self) -> bool:
         return "bottleneck" in self.description["encoder"]
 
     def bottleneck(self) -> Bottleneck | None:
-        if not self._is_autoencoder:
+        if not self.is_autoencoder:
             return None
         return Bottleneck.from_weights(AutoencoderConfig(**self.description["encoder"]), self.encoder_weights())
 

@@ -32,7 +32,7 @@ COMMANDS = {
     "units": ("inference.extract:units", 2, "Print the units of any audio."),
     "features": ("inference.extract:features", 2, "Write a model's layer outputs for any audio."),
     "import": ("cli.import_model:import_model", 2, "Convert another tool's model or k-means file."),
-    "export": ("interop.export:export", 2, "Write a model for transformers."),
+    "export": ("publish.export:export", 2, "Write a model and its card, for transformers or for publishing."),
     "export-codebook": ("units.cluster:export_codebook", 2, "Write a codebook that online clustering has learned."),
     "export-labels": ("interop.fairseq_labels:export_labels", 3, "Write a corpus and its labels for fairseq."),
     "report": ("report.report:report", 1, "Write a run's results as one HTML page."),

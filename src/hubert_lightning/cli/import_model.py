@@ -1,20 +1,17 @@
 """`hubert import`: other tools' models and k-means files, as ours."""
 
-from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from hubert_lightning.checkpoint.format import FORMAT_VERSION, SECTION, OurModel
+from hubert_lightning.checkpoint.format import SECTION, OurModel
 from hubert_lightning.checkpoint.source import Source
 from hubert_lightning.errors import UserError
+from hubert_lightning.interop.conversion import as_checkpoint
 from hubert_lightning.interop.loading import open_model
 from hubert_lightning.interop.pickles import read_cluster_centers
 from hubert_lightning.interop.state_dicts import Hints, StateDictModel
-from hubert_lightning.models.predictor import Predictor
-from hubert_lightning.models.recognizer import Recognizer
 from hubert_lightning.settings.classes import Choice
 from hubert_lightning.system.files import atomic_write
 from hubert_lightning.units.codebook import Codebook, read_header
@@ -66,24 +63,17 @@ def import_model(
 
 
 def _import_checkpoint(model: Source, out: Path, codebooks: list[Path]) -> dict[str, Any]:
-    network: Recognizer | Predictor = model.recognizer() or model.predictor()
-    settings = {"encoder": asdict(model.config)}
-    if isinstance(network, Recognizer):
-        outputs, head = [len(network.vocabulary.symbols)], "ctc"
+    checkpoint = as_checkpoint(model)
+    description = checkpoint[SECTION]
+    if "vocabulary" in description:
+        outputs, head = [len(description["vocabulary"]["symbols"])], "ctc"
         if codebooks:
             raise UserError(f"{model.place} is a recogniser, which has no codebook. Leave out --codebook.")
-        description: dict[str, Any] = {"task": "ctc", "vocabulary": asdict(network.vocabulary)}
     else:
-        outputs = [len(each.get_parameter("embeddings")) for each in network.heads]
+        outputs = [target["units"] for target in description["targets"]]
         head = "prediction" if outputs else "none"
-        settings["objective"] = asdict(network.objective)
-        description = {"task": "pretrain", "targets": _targets(outputs, codebooks)}
-    description |= {"format": "model", "version": FORMAT_VERSION, "settings": {"model": settings}, "batches": {}}
-    checkpoint = {
-        SECTION: description | settings,
-        "state_dict": network.state_dict(prefix="network."),
-        "pytorch-lightning_version": version("lightning"),
-    }
+        if codebooks:
+            description["targets"] = _targets(outputs, codebooks)
     with atomic_write(out) as file:
         torch.save(checkpoint, file)
     return {"kind": "model", "layers": model.config.layers, "head": head, "outputs": outputs}
@@ -92,10 +82,9 @@ def _import_checkpoint(model: Source, out: Path, codebooks: list[Path]) -> dict[
 def _targets(num_units: list[int], codebooks: list[Path]) -> list[dict[str, Any]]:
     headers = [read_header(Path(path)) for path in codebooks]
     clusters = [header["fit"]["clusters"] for header in headers]
-    if headers and clusters != num_units:
+    if clusters != num_units:
         raise UserError(f"The heads have {num_units} units and the codebooks {clusters}. Give each head's codebook.")
-    names = [header["fingerprint"] for header in headers] or ["unknown"] * len(num_units)
-    return [{"codebook": name, "units": units} for name, units in zip(names, num_units, strict=True)]
+    return [{"codebook": header["fingerprint"], "units": header["fit"]["clusters"]} for header in headers]
 
 
 def _import_kmeans(path: Path, out: Path, features: Choice, layer: int | None) -> dict[str, Any]:

@@ -8,17 +8,16 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from hubert_lightning.checkpoint.hub import ModelFiles
 from hubert_lightning.checkpoint.source import CtcHead, Source, with_blank_first
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE
-from hubert_lightning.interop.hub import ModelFiles
 from hubert_lightning.interop.key_names import from_transformers
 from hubert_lightning.interop.pickles import read_torch_file
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.frontends.waveform import KERNELS, STRIDES
 from hubert_lightning.models.vocabulary import WORD_END, Vocabulary
 from hubert_lightning.settings.classes import with_options
-from hubert_lightning.system.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +61,14 @@ class TransformersModel(Source):
     def __init__(self, model: str) -> None:
         self.place = self.model = model
         self._files = ModelFiles(model)
-        self.settings = self._json("config.json")
+        self.settings = self._files.json("config.json")
         if self.settings.get("model_type") not in MODEL_TYPES:
             kind = f"a {self.settings['model_type']} model" if "model_type" in self.settings else "no model"
             raise UserError(f"{model} holds {kind}. Give a checkpoint, a run, or a HuBERT, wav2vec 2.0 or WavLM model.")
 
     @cached_property
     def config(self) -> EncoderConfig:
-        processor = self._json("preprocessor_config.json") or self._json("processor_config.json").get(
+        processor = self._files.json("preprocessor_config.json") or self._files.json("processor_config.json").get(
             "feature_extractor", {}
         )
         widths = self.settings.get("conv_dim", [512] * len(KERNELS))
@@ -103,7 +102,7 @@ class TransformersModel(Source):
         if "lm_head.weight" not in self._weights:
             return None
         weight, bias = self._weights["lm_head.weight"], self._weights["lm_head.bias"]
-        tokenizer = self._json("tokenizer_config.json")
+        tokenizer = self._files.json("tokenizer_config.json")
         tokens = self._tokens(tokenizer, len(weight))
         word_end = _token_text(tokenizer.get("word_delimiter_token", "|"))
         spelling = str.lower if tokenizer.get("do_lower_case") else str
@@ -118,12 +117,12 @@ class TransformersModel(Source):
 
     def _tokens(self, tokenizer: dict[str, Any], count: int) -> list[str]:
         """By output."""
-        numbers = self._json("vocab.json")
+        numbers = self._files.json("vocab.json")
         numbers = numbers.get(tokenizer.get("target_lang", ""), numbers)
         tokens = {str(number): token for token, number in numbers.items()}
         tokens |= {number: _token_text(token) for number, token in tokenizer.get("added_tokens_decoder", {}).items()}
         if len(tokens) < count:
-            tokens |= {str(number): token for token, number in self._json("added_tokens.json").items()}
+            tokens |= {str(number): token for token, number in self._files.json("added_tokens.json").items()}
         if any(str(number) not in tokens for number in range(count)):
             raise UserError(
                 f"{self.model} has no vocab.json that names its {count} outputs. Add its tokenizer's files."
@@ -138,18 +137,11 @@ class TransformersModel(Source):
         if path.name in WEIGHTS:
             return _read_weights(path)
         weights: dict[str, Tensor] = {}
-        for name in sorted(set(self._json(path.name).get("weight_map", {}).values())):
+        for name in sorted(set(self._files.json(path.name).get("weight_map", {}).values())):
             if not (part := self._files.find(name)):
                 raise UserError(f"{self.model} lacks {name}, which {path.name} lists. Copy it again.")
             weights |= _read_weights(part)
         return weights
-
-    def _json(self, name: str) -> dict[str, Any]:
-        path = self._files.find(name)
-        try:
-            return read_json(path) if path else {}
-        except ValueError as error:
-            raise UserError(f"{path} is not valid JSON: {error}") from None
 
 
 def _read_weights(path: Path) -> dict[str, Tensor]:

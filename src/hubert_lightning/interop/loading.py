@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from hubert_lightning.checkpoint.format import SECTION, OurModel, find_checkpoint
+from hubert_lightning.checkpoint.exported import CONFIG_FILE, WEIGHTS_FILE, read_exported
+from hubert_lightning.checkpoint.format import SECTION, OurModel, bare_checkpoint, find_checkpoint, require_intact
+from hubert_lightning.checkpoint.hub import is_valid_name, means_the_hub
 from hubert_lightning.checkpoint.source import Source
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.fairseq_files import FairseqModel, is_fairseq
@@ -14,8 +16,6 @@ from hubert_lightning.models.autoencoder import Bottleneck
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.encoder_decoder import EncoderDecoder
 from hubert_lightning.models.recognizer import Recognizer
-
-FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 
 
 def load_encoder(model: str) -> Encoder:
@@ -40,19 +40,24 @@ def load_recognizer(model: str) -> Recognizer | EncoderDecoder:
 def open_model(model: str, hints: Hints | None = None) -> Source:
     """`hints` serve fairseq's and torchaudio's files only."""
     path = Path(model)
-    if file := find_checkpoint(path):
-        return _open_file(file, hints or Hints())
-    # A mistyped path must not be sent to the Hub as a name.
-    if not path.exists() and (len(path.parts) != 2 or path.parent.exists() or path.suffix in FILE_SUFFIXES):
+    if not path.exists() and not (is_valid_name(model) and means_the_hub(path)):
         raise UserError(f"{model} does not exist. Give a checkpoint, a run folder, or a Hugging Face name or folder.")
-    return TransformersModel(model)
+    if path.is_file() and path.name in (CONFIG_FILE, WEIGHTS_FILE):
+        raise UserError(f"{model} is only a part of a model. Give its folder.")
+    if not (file := find_checkpoint(path)):
+        return TransformersModel(model)
+    if file.name == CONFIG_FILE:
+        return OurModel(file.parent, bare_checkpoint(*read_exported(file.parent)))
+    return _open_file(file, hints or Hints())
 
 
 def _open_file(path: Path, hints: Hints) -> Source:
     contents = read_torch_file(path)
     if isinstance(contents, dict):
         if SECTION in contents:
-            return OurModel(path, contents)
+            model = OurModel(path, contents)
+            require_intact(path)
+            return model
         if is_fairseq(contents):
             return FairseqModel(path, contents, hints)
         if is_torchaudio(contents):

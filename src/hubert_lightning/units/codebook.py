@@ -1,4 +1,7 @@
-"""A codebook: one safetensors file with the centroids and all that is needed to compute their features."""
+"""A codebook: one safetensors file with the centroids and all that is needed to compute their features.
+
+Only in an export may it lack its encoder, which is then taken from the model beside it.
+"""
 
 import hashlib
 import json
@@ -9,17 +12,24 @@ from typing import Any, Self
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hubert_lightning import kernels
+from hubert_lightning.checkpoint.exported import CONFIG_FILE
+from hubert_lightning.checkpoint.format import OurModel
+from hubert_lightning.checkpoint.hub import ModelFiles, means_the_hub
 from hubert_lightning.errors import UserError
+from hubert_lightning.interop.loading import open_model
 from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.models.windows import Recordings
 from hubert_lightning.system.files import atomic_write, fingerprint, require_format
 from hubert_lightning.system.transfer import fetch
 from hubert_lightning.units.features import Features, restore_features
+from hubert_lightning.units.features.of_model import weights_fingerprint
 
 FORMAT_VERSION = 1
+BESIDE_VERSION = 2  # of one without its encoder, so that earlier releases refuse it and still read all others
+CODEBOOK_FILE = "codebook.safetensors"
 HEADER_KEY = "hubert"
 FEATURES_PREFIX = "features."
 ROWS_AT_ONCE = 8192
@@ -49,7 +59,19 @@ def is_safetensors(path: Path) -> bool:
         return file.read(10)[8:] == b'{"'  # a length, and then JSON
 
 
+def find_codebook(path: Path) -> Path:
+    """The file itself, or that of a folder or a Hub name."""
+    if not (path.is_dir() or means_the_hub(path)):
+        return path
+    files = ModelFiles(str(path))
+    files.find(CONFIG_FILE)  # it fixes the revision
+    if not (found := files.find(CODEBOOK_FILE)):
+        raise UserError(f"{path} has no {CODEBOOK_FILE}. Give a codebook's file, or a model exported with --codebook.")
+    return found
+
+
 def read_header(path: Path) -> dict[str, Any]:
+    path = find_codebook(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get(HEADER_KEY, "{}"))
@@ -57,7 +79,7 @@ def read_header(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} does not exist. Make a codebook with `hubert cluster`.") from None
     except (safetensors.SafetensorError, OSError):
         raise UserError(f"{path} is not a codebook, or is damaged.") from None
-    require_format(path, header, "codebook", FORMAT_VERSION)
+    require_format(path, header, "codebook", BESIDE_VERSION)
     return header
 
 
@@ -76,10 +98,19 @@ class Codebook:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        header, tensors = read_header(path), safetensors.torch.load_file(path)
+        file = find_codebook(path)
+        header, tensors = read_header(file), safetensors.torch.load_file(file)
         centroids = tensors.pop("centroids")
         weights = {name.removeprefix(FEATURES_PREFIX): tensor for name, tensor in tensors.items()}
         stored = header["settings"]["features"]
+        if header.pop("encoder_beside", False):
+            model = path.parent if file == path else path
+            if not (weights := _weights_from(model, stored)):
+                raise UserError(
+                    f"{file} needs the model that it was exported with, and {model} does not hold that. "
+                    "Keep the exported folder together."
+                )
+            header["version"] = FORMAT_VERSION  # `save` writes it whole
         features = restore_features(stored, weights)
         intact = features.settings.get("model") == stored.get("model")
         if not intact or _identity(centroids, header["settings"]) != header["fingerprint"]:
@@ -87,10 +118,21 @@ class Codebook:
         return cls(centroids, features, header)
 
     def save(self, path: Path) -> None:
-        tensors = {FEATURES_PREFIX + name: tensor.contiguous() for name, tensor in self.features.weights.items()}
+        self._write(path, self.header, self.features.weights)
+
+    def save_beside_model(self, folder: Path) -> bool:
+        """Into an export. Returns whether the model there computes its features, which spares storing them twice."""
+        if is_shared := bool(_weights_from(folder, self.header["settings"]["features"])):
+            self._write(folder / CODEBOOK_FILE, self.header | {"version": BESIDE_VERSION, "encoder_beside": True}, {})
+        else:
+            self.save(folder / CODEBOOK_FILE)
+        return is_shared
+
+    def _write(self, path: Path, header: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        tensors = {FEATURES_PREFIX + name: tensor.contiguous() for name, tensor in weights.items()}
         with atomic_write(path) as file:
             file.write(
-                safetensors.torch.save({"centroids": self.centroids, **tensors}, {HEADER_KEY: json.dumps(self.header)})
+                safetensors.torch.save({"centroids": self.centroids, **tensors}, {HEADER_KEY: json.dumps(header)})
             )
 
     def labeller(self, device: torch.device, precision: Precision) -> Labeller:
@@ -107,6 +149,18 @@ class Codebook:
             yield from arriving
 
         return label
+
+
+def _weights_from(export: Path, features: dict[str, Any]) -> dict[str, Tensor]:
+    """The weights that a codebook's features need, if the model in a folder or on the Hub has those very ones."""
+    if "model" not in features or not ModelFiles(str(export)).find(CONFIG_FILE):
+        return {}
+    source = open_model(str(export))
+    network: nn.Module | None = source.bottleneck() if isinstance(source, OurModel) else None
+    if network is None:
+        encoder = source.teacher() if features["kind"] == "feed-forward" else source.encoder()
+        network = encoder.up_to(min(features.get("layer", 1), encoder.config.layers))
+    return network.state_dict() if weights_fingerprint(network) == features["model"] else {}
 
 
 def _identity(centroids: Tensor, settings: dict[str, Any]) -> str:

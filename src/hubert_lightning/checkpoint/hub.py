@@ -1,8 +1,24 @@
 """A model's files, in a folder or on the Hugging Face Hub. One that cannot be fetched is never taken as absent."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.system.files import read_json
+
+FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
+
+
+def is_valid_name(name: str) -> bool:
+    """Whether it has the form of owner/model, by the Hub's rules."""
+    part = r"\w([\w.-]{0,94}\w)?"
+    return bool(re.fullmatch(f"{part}/{part}", name, re.ASCII)) and "--" not in name and ".." not in name
+
+
+def means_the_hub(path: Path) -> bool:
+    """A mistyped path must not be sent to the Hub as a name."""
+    return is_valid_name(str(path)) and not path.parent.exists() and path.suffix not in FILE_SUFFIXES
 
 
 class ModelFiles:
@@ -27,6 +43,17 @@ class ModelFiles:
             return None
         self._revision = self._revision or Path(found).parent.name  # every file comes from config.json's commit
         return Path(found)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if the model has no such file."""
+        path = self.find(name)
+        try:
+            contents = read_json(path) if path else {}
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(contents, dict):
+            raise UserError(f"{path} is damaged: it should hold a JSON object.")
+        return contents
 
     def _download(self, names: list[str]) -> str | None:
         from huggingface_hub import errors, hf_hub_download

@@ -1,22 +1,20 @@
 """Writing a model as transformers' HubertModel, WavLMModel or their ForCTC forms, without transformers."""
 
 import logging
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
-from hubert_lightning.errors import UserError
+from hubert_lightning.checkpoint.exported import write_weights
+from hubert_lightning.checkpoint.format import OurModel
+from hubert_lightning.checkpoint.source import Source
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.hugging_face import FIXED, SETTINGS, STANDARDIZE_EPS, TOKENIZERS, WAVLM_OPTIONS
 from hubert_lightning.interop.key_names import to_transformers
-from hubert_lightning.interop.loading import open_model
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.frontends.waveform import KERNELS
 from hubert_lightning.models.vocabulary import BLANK, WORD_END, Vocabulary
 from hubert_lightning.settings.classes import name_of, options_of
-from hubert_lightning.system.files import atomic_write, write_json
+from hubert_lightning.system.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +22,15 @@ log = logging.getLogger(__name__)
 FAMILIES = {"attention": ("hubert", "Hubert"), "wavlm": ("wavlm", "WavLM")}
 
 
-def export(model: str, folder: Path) -> dict[str, Any]:
-    """Write a model for transformers: HubertModel or WavLMModel, or ForCTC with its processor if it recognises speech.
-
-    Args:
-        model: A checkpoint, a run folder, a Hugging Face name or folder, or a fairseq or torchaudio file.
-        folder: A new or empty folder.
-    """
-    folder = Path(folder).resolve()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists. Choose a new or empty folder.")
-    source = open_model(model)
+def write_for_transformers(source: Source, folder: Path) -> str:
+    """Returns the name of its class."""
     config, head = source.config, source.ctc_head()
-    _check_expressible(model, config, head.vocabulary if head else None)
+    if config.standardize_audio and config.standardize_eps != STANDARDIZE_EPS:
+        log.warning(
+            "%s adds %g to the audio's variance, and transformers' feature extractor adds %g. Outputs differ a little, "
+            "most on quiet audio, unless you standardise it yourself and pass do_normalize=False to from_pretrained.",
+            *(source.place, config.standardize_eps, STANDARDIZE_EPS),
+        )
     tensors = to_transformers(config, source.encoder().state_dict())
     files = {"config.json": _model_settings(config), "preprocessor_config.json": _audio_settings(config)}
     if head:
@@ -49,51 +43,33 @@ def export(model: str, folder: Path) -> dict[str, Any]:
             "pad_token_id": BLANK,
         }
         files |= _tokenizer_files(head.vocabulary)
-
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{folder.name}.", folder.parent) as scratch:
-        partial = Path(scratch, folder.name)  # the scratch folder itself is private to its owner
-        for name, settings in files.items():
-            write_json(partial / name, settings)
-        with atomic_write(partial / "model.safetensors") as file:
-            packed = {name: tensor.float().contiguous() for name, tensor in tensors.items()}
-            file.write(safetensors.torch.save(packed, {"format": "pt"}))
-        partial.replace(folder)
-    return {"architecture": files["config.json"]["architectures"][0], "folder": str(folder)}
+    for name, settings in files.items():
+        write_json(folder / name, settings)
+    write_weights(folder, {name: tensor.float() for name, tensor in tensors.items()})
+    return files["config.json"]["architectures"][0]
 
 
-def _check_expressible(model: str, config: EncoderConfig, vocabulary: Vocabulary | None) -> None:
+def why_inexpressible(source: Source) -> str | None:
+    """What the model has that transformers lacks, if anything, as the rest of a sentence."""
+    if isinstance(source, OurModel) and source.is_autoencoder:
+        return "is a bottleneck autoencoder, which transformers does not have"
+    if isinstance(source, OurModel) and "decoder" in source.description:
+        return "has an attention decoder, and transformers' HuBERT has only a CTC head"
+    config, head = source.config, source.ctc_head()
     if name_of(config.mixing) not in FAMILIES:
         layers = "convolutions" if config.mixing == "convolution" else name_of(config.mixing)
-        raise UserError(
-            f"{model} has {layers} where transformers' HuBERT has attention. Use it through hubert_lightning.load."
-        )
+        return f"has {layers} where transformers' HuBERT has attention"
     if config.position_layers > 1:
-        raise UserError(
-            f"{model} has stacked positional convolutions, and transformers' HuBERT has one. "
-            "Use it through hubert_lightning.load."
-        )
+        return "has stacked positional convolutions, and transformers' HuBERT has one"
     if name_of(config.mixing) == "wavlm" and not config.projection_norm:
-        raise UserError(
-            f"{model} has no norm before its projection, and transformers' WavLM always has one. "
-            "Use it through hubert_lightning.load."
-        )
+        return "has no norm before its projection, and transformers' WavLM always has one"
     if config.frontend != "waveform":
-        raise UserError(
-            f"{model} has the {name_of(config.frontend)} front end, and transformers' HuBERT has only the waveform "
-            "convolutions. Use it through hubert_lightning.load, or train with encoder.frontend=waveform."
+        return (
+            f"has the {name_of(config.frontend)} front end, and transformers' HuBERT has only the waveform convolutions"
         )
-    if vocabulary and vocabulary.kind == "characters" and "|" in vocabulary.symbols:
-        raise UserError(
-            f"{model} writes the character |, which transformers' tokenizer reads as the end of a word. "
-            "Fine-tune on transcripts without it."
-        )
-    if config.standardize_audio and config.standardize_eps != STANDARDIZE_EPS:
-        log.warning(
-            "%s adds %g to the audio's variance, and transformers' feature extractor adds %g. Outputs differ a little, "
-            "most on quiet audio, unless you standardise it yourself and pass do_normalize=False to from_pretrained.",
-            *(model, config.standardize_eps, STANDARDIZE_EPS),
-        )
+    if head and head.vocabulary.kind == "characters" and "|" in head.vocabulary.symbols:
+        return "writes the character |, which transformers' tokenizer reads as the end of a word"
+    return None
 
 
 def _model_settings(config: EncoderConfig) -> dict[str, Any]:

@@ -1,0 +1,154 @@
+"""The card of a run's model, and the choice of its codebook."""
+
+import os
+import re
+import shutil
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import yaml
+from card_helpers import all_bytes, run_card
+from huggingface_hub import ModelCard
+from inference_helpers import write_manifest
+from loopback_hub import NAME, serving
+from markdown_it import MarkdownIt
+from probe_helpers import write_speech
+from support import TINY_RECIPE, assert_same_weights, hubert, refusal
+
+from hubert_lightning.corpus.corpus import Corpus
+from hubert_lightning.publish.markdown import quoted, table
+from hubert_lightning.runs.scores import results
+from hubert_lightning.runs.stages import Run
+from hubert_lightning.settings.reading import merged
+
+MARKUP = "<img src=x> | [a](b) `c` *d* www.example.com"
+FINETUNE = {"preset": "small-ctc", "trainer": {"max_steps": 1}, "data": {"batch_seconds": 2, "pack_seconds": 2}}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A run of two rounds and a recogniser. All that is private has `secret` in it."""
+    home = tmp_path_factory.mktemp("secret-project")
+    for seed, (split, count) in enumerate((("train", 9), ("valid", 3))):
+        lines = write_speech(home, f"secret-take-{split}", count, seed).read_text().splitlines()[1:]
+        rows = [
+            (*line.split("\t")[:2], "secret-speaker", ("no", "en-GB", MARKUP)[n % 3]) for n, line in enumerate(lines)
+        ]
+        write_manifest(home / f"{split}.tsv", rows, "path text speaker language")
+    recipe = {
+        "data": {"batch_seconds": 2, "pack_seconds": 2, "crop_seconds": 1, "min_seconds": 0},
+        "trainer": {"max_steps": 2, "wandb": {"entity": "secret-entity"}},
+        "scored": {"final": {"features": "round2", "layer": 2, "clusters": 5}},
+        "finetune": FINETUNE,
+        "score": {"source": str(home / "valid.tsv")},
+    }
+    (home / "[my] <b>recipe.yaml").write_text(yaml.safe_dump(merged(TINY_RECIPE, recipe), sort_keys=False))
+    sources = ["--train", home / "train.tsv", "--valid", home / "valid.tsv", "--phones", home / "secret-take-valid.ctm"]
+    with (
+        mock.patch("hubert_lightning.report.report.report"),  # it would take longer than the training
+        mock.patch("socket.gethostname", return_value="secret-host"),
+        mock.patch.dict(os.environ, USER="secret-user", LOGNAME="secret-user"),
+    ):
+        hubert("run", home / "[my] <b>recipe.yaml", *sources, "--out", home / "run")
+        yield home
+
+
+def card_of(model, folder, *options):
+    hubert("export", model, folder, *options)
+    return ModelCard.load(folder / "README.md")
+
+
+def rows_of(card, first_cell):
+    return [line for line in card.text.splitlines() if line.startswith(f"| {first_cell} |")]
+
+
+def test_a_runs_card_gives_its_recipe_hours_languages_and_scores(home, tmp_path):
+    card = card_of(home / "run", tmp_path / "out", "--codebook=auto")
+    assert card.data.to_dict() == {
+        "library_name": "transformers",
+        "pipeline_tag": "automatic-speech-recognition",
+        "language": ["en", "no"],
+        "tags": ["speech", "hubert-lightning"],
+    }
+    seconds, scores = Corpus(home / "run/corpus/train").header["seconds"], results(Run.open(home / "run"))
+    scores = {row["units"]: row for row in scores}
+    trained, validated, units = rows_of(card, "`round2`")
+    assert f"| 6 units of layer 1 of `round1` | {seconds:.1f} s | " in trained and "| 2 of 2 s |" in trained
+    assert f"`en-GB` ({seconds / 3:.1f} s)" in trained and "Masked accuracy" in validated
+    assert f"| 5 units of layer 2 | PNMI {scores['final']['pnmi']:.3f}," in units
+    last, scored = rows_of(card, "This model")
+    assert f"on 3 utterances, with no language model | WER {scores['finetune']['wer']:.1%}," in last
+    assert "`score`, on other audio" in scored and f"CER {scores['score']['cer']:.1%}" in scored
+    assert isinstance(run_card(tmp_path / "out")["text"], str)
+
+
+def test_users_text_stays_text(home, tmp_path):
+    page = MarkdownIt("commonmark").enable("table").render(card_of(home / "run/round1", tmp_path / "out").text)
+    assert "[my] &lt;b&gt;recipe" in page and "&lt;img src=x&gt; | [a](b) `c` *d* www.example.com" in page
+    assert not re.search("<(img|a|b|em)[ >]", page)
+    for text in ("a\\|b", "one\n\n# two", "__init__", "_a_ b", "&amp;"):
+        cell = MarkdownIt("commonmark").enable("table").parse(table([{"Name": quoted(text)}]))[-5]
+        assert "".join(each.content for each in cell.children) == " ".join(text.split())
+
+
+@pytest.mark.parametrize("form", ["native", "transformers"])
+@pytest.mark.parametrize("model", ["run", "run/round2", "run/finetune/checkpoints/step-0000001.ckpt"])
+def test_nothing_private_is_published(home, tmp_path, model, form):
+    codebook = home / "run/final/units/codebook.safetensors"
+    hubert("export", home / model, tmp_path / "out", "--format", form, "--codebook", codebook)
+    published = all_bytes(tmp_path / "out")
+    transcripts = [entry["text"] for entry in Corpus(home / "run/corpus/valid").metadata()]
+    for private in ("secret", *transcripts, str(home.parent), "model.ckpt", "corpus/", Run.open(home / "run").group):
+        assert private.encode() not in published, private
+
+
+def test_the_codebook_is_the_one_fitted_to_the_model_or_to_a_recognisers_start(home, tmp_path):
+    run = home / "run"
+    for model, units, is_shared in (
+        ("round1", "round2", True),
+        ("round2", "final", True),
+        ("finetune", "final", False),
+    ):
+        card = card_of(run / model, tmp_path / model, "--codebook=auto")
+        books = (tmp_path / model, run / units / "units/codebook.safetensors")
+        assert len({hubert("units", each, run / "corpus/valid").out for each in books}) == 1
+        stored = safetensors.torch.load_file(tmp_path / model / "codebook.safetensors")
+        assert (list(stored) == ["centroids"]) == is_shared == ("do not fit the features of this" not in card.text)
+    assert "finetune" not in (tmp_path / "round2/README.md").read_text()
+    assert run_card(tmp_path / "round2")["features"].shape == (49, 32)
+
+
+def test_a_checkpoint_tells_only_what_can_be_proved(home, tmp_path):
+    lone = shutil.copy(home / "run/round2/model.ckpt", tmp_path / "lone.ckpt")
+    shutil.copytree(home / "run/corpus/valid", tmp_path / "corpus/train")  # another corpus, where its own was
+    card = card_of(lone, tmp_path / "out")
+    assert "| Masked prediction | Random weights | 6 units | 2 of 2 s | `adam` |" in card.text
+    assert card.data.language is None and card.data.license is None and card.data.base_model is None
+    assert "recipe" not in card.text and "No scores were known" in card.text
+    assert "finds no codebook" in refusal("export", lone, tmp_path / "other", "--codebook=auto")
+
+    outdated = shutil.copytree(home / "run", tmp_path / "outdated")
+    shutil.copy(outdated / "round2/model.ckpt", outdated / "round1/model.ckpt")
+    assert "round2.train is outdated" in hubert("export", outdated / "round2", tmp_path / "stale").err
+    assert "round1" not in (tmp_path / "stale/README.md").read_text()
+
+
+def test_fine_tuning_from_a_run_or_the_hub_is_the_same_and_the_card_says_which(home, tmp_path):
+    hubert("export", home / "run/round2", tmp_path / "start", "--format=native", "--name", NAME)
+    audio = ["--train", home / "run/corpus/train", "--valid", home / "run/corpus/valid"]
+    options = [*audio, "--preset=small-ctc", "--trainer.max_steps=1", "--data.batch_seconds=2", "--data.pack_seconds=2"]
+    taught = ["--rounds.round1.targets.layer=1", "--rounds.round1.targets.clusters=4", "--data.min_seconds=0"]
+    with serving(tmp_path / "start", tmp_path / "cache"):
+        features = run_card(tmp_path / "start", home=tmp_path)["features"]
+        hubert("finetune", home / "run/round2", *options, "--out", tmp_path / "of-run")
+        hubert("finetune", NAME, *options, "--out", tmp_path / "of-hub")
+        hubert("run", "continue", "--teacher", NAME, *audio, "--out", tmp_path / "next", "--dry-run", *taught)
+    assert features.shape == (49, 32)
+    assert_same_weights(tmp_path / "of-run/finetune/model.ckpt", tmp_path / "of-hub/finetune/model.ckpt")
+
+    card = card_of(tmp_path / "of-hub", tmp_path / "a")
+    assert card.data.base_model == [NAME] and not rows_of(card, "`round2`")
+    card = card_of(tmp_path / "of-run", tmp_path / "b", "--codebook=auto")
+    assert card.data.base_model is None and rows_of(card, "`round1`") and "5 units of layer 2" in card.text
+    assert b"secret" not in all_bytes(tmp_path / "b")
