@@ -1,8 +1,10 @@
 """The card of a run's model, and the choice of its codebook."""
 
+import json
 import os
 import re
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -42,6 +44,8 @@ def home(tmp_path_factory):
         "scored": {"final": {"features": "round2", "layer": 2, "clusters": 5}},
         "finetune": FINETUNE,
         "score": {"source": str(home / "valid.tsv")},
+        "abx": {"context": "any", "units": "final"},
+        "probe": {"asr": FINETUNE | {"preset": "quick"}},
     }
     (home / "[my] <b>recipe.yaml").write_text(yaml.safe_dump(merged(TINY_RECIPE, recipe), sort_keys=False))
     sources = ["--train", home / "train.tsv", "--valid", home / "valid.tsv", "--phones", home / "secret-take-valid.ctm"]
@@ -73,14 +77,18 @@ def test_a_runs_card_gives_its_recipe_hours_languages_and_scores(home, tmp_path)
     }
     seconds, scores = Corpus(home / "run/corpus/train").header["seconds"], results(Run.open(home / "run"))
     scores = {row["units"]: row for row in scores}
-    trained, validated, units = rows_of(card, "`round2`")
+    trained, validated, units, abx, probe = rows_of(card, "`round2`")
     assert f"| 6 units of layer 1 of `round1` | {seconds:.1f} s | " in trained and "| 2 of 2 s |" in trained
     assert f"`en-GB` ({seconds / 3:.1f} s)" in trained and "Masked accuracy" in validated
     assert f"| 5 units of layer 2 | PNMI {scores['final']['pnmi']:.3f}," in units
+    assert f"`abx` of 5 units of layer 2 | ABX within {scores['abx']['abx_within']:.2f}" in abx
+    assert f"`probe-asr`, at its best learning rate | WER {scores['probe-asr']['wer']:.1%}" in probe
     last, scored = rows_of(card, "This model")
     assert f"on 3 utterances, with no language model | WER {scores['finetune']['wer']:.1%}," in last
     assert "`score`, on other audio" in scored and f"CER {scores['score']['cer']:.1%}" in scored
     assert isinstance(run_card(tmp_path / "out")["text"], str)
+    # A probe's head is not exported, so its scores are not given as the model's.
+    assert card_of(home / "run/probe-asr", tmp_path / "a").text == card_of(home / "run/round2", tmp_path / "b").text
 
 
 def test_users_text_stays_text(home, tmp_path):
@@ -152,3 +160,16 @@ def test_fine_tuning_from_a_run_or_the_hub_is_the_same_and_the_card_says_which(h
     card = card_of(tmp_path / "of-run", tmp_path / "b", "--codebook=auto")
     assert card.data.base_model is None and rows_of(card, "`round1`") and "5 units of layer 2" in card.text
     assert b"secret" not in all_bytes(tmp_path / "b")
+
+
+def test_a_run_of_the_first_release_is_exported(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released/format-1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    expected, card = (
+        json.loads(Path("expected.json").read_text()),
+        card_of("run", Path("out"), "--format=native", "--codebook=auto"),
+    )
+    assert hubert("transcribe", "out", "valid0.flac", "--precision=fp32").out == expected["text"]
+    assert hubert("units", "out", "valid0.flac", "--precision=fp32").out == expected["units"]
+    assert f"| {Corpus('run/corpus/train').header['seconds']:.1f} s |" in rows_of(card, "`round1`")[0]
+    assert "WER" in rows_of(card, "This model")[0]

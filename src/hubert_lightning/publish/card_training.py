@@ -160,7 +160,7 @@ def _measurement(stage: Stage, stored: dict[str, Any], subject: str) -> str:
     facts = [f"{quoted(stage.name)}{subject}"]
     if not any(path.endswith("/corpus.json") for path in call["reads"]):
         facts.append("on other audio")
-    if stored["row"].get("layer"):
+    if stored["row"].get("layer") and not subject:
         facts.append(f"at layer {stored['row']['layer']}")
     if streams := call["arguments"].get("streams"):
         facts.append(f"from {'audio and lips' if streams == 'both' else f'the {streams} alone'}")
