@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from corpus_helpers import chirp, write_audio
-from inference_helpers import save_recognizer
+from inference_helpers import ctc_arguments, save_recognizer
 from interop_helpers import LETTERS, fairseq_settings, fairseq_tensors, save_fairseq, torchaudio_model
 from praatio import textgrid
 from sklearn.cluster import KMeans
@@ -21,6 +21,7 @@ from hubert_lightning.corpus.labels import LabelSet
 
 GREEDY = "transcribe model.ckpt a.wav b.wav --precision=fp32"
 SEARCH = f"{GREEDY} --lm=lm.arpa"
+DECODER = "transcribe decoder a.wav --precision=fp32 --beam=8 --length-limit=0.2 --ctc-weight=0"
 UNITS = "units layer.book a.wav --precision=fp32"
 FEATURES = "features model.ckpt a.wav --out=out/x.npz --layer=1"
 EVALUATE = "evaluate labels --phones=phones.ctm"
@@ -39,6 +40,7 @@ TRANSFORMERS = "import exported out/x"
 TAKE_EFFECT = {
     GREEDY: "--lm=lm.arpa --batch-seconds=1 --precision=bf16 --json",
     SEARCH: "--lexicon=words --beam=1 --lm-weight=0 --word-score=20",
+    DECODER: "--beam=1 --length-penalty=0 --length-limit=0.02 --ctc-weight=0.1 --whole-seconds=1",
     "transcribe lips.ckpt video.mp4": "--streams=audio --streams=lips",
     UNITS: "--collapse --precision=bf16 --json",
     FEATURES: "--out=out/y.npz --layer=2 --precision=bf16 --json",
@@ -63,7 +65,7 @@ DEVICES = "--device=cuda:99 --device=cpu,cpu"
 # A command, and options that could not take effect there.
 REFUSED = {
     GREEDY: f"--lexicon=words --beam=100 --lm-weight=2 --word-score=0 --streams=both --streams=lips {DEVICES}"
-    " --batch-seconds=0 --batch-seconds=nan --lm=",
+    " --batch-seconds=0 --batch-seconds=nan --lm= --length-penalty=1 --length-limit=1 --ctc-weight=0 --whole-seconds=9",
     SEARCH: "--beam=0 --lm-weight=nan",
     "transcribe lips.ckpt a.wav": "--streams=both --streams=lips",
     UNITS: DEVICES,
@@ -133,6 +135,8 @@ def folder(tones, tmp_path_factory):
         joblib.dump(KMeans(3, random_state=0).fit(np.random.default_rng(0).normal(size=(20, 32))), "km.bin")
         hubert("import", "km.bin", "layer.book", "--features=model.ckpt", "--layer=1")
         hubert("cluster", "corpus", "mfcc.book", "--features=mfcc", "--clusters=4")
+        decoder = {"decoder": {"layers": 1, "width": 16, "heads": 2, "ffn_width": 16}, "ctc_weight": 0.1}
+        hubert(*ctc_arguments("spelt", "decoder", {"task": "decoder", "model": decoder, "trainer": {"max_steps": 1}}))
         hubert("ngram", "texts", "lm.arpa")
         hubert("export", "model.ckpt", "exported")
     return folder
