@@ -7,12 +7,12 @@ from typing import Any
 from hubert_lightning.checkpoint.format import MODEL_FILE
 from hubert_lightning.publish.history import Training
 from hubert_lightning.publish.markdown import quoted, section, table
-from hubert_lightning.report.report import RESULT_COLUMNS
+from hubert_lightning.report.columns import RESULT_COLUMNS
 from hubert_lightning.runs.scores import measured, results
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.runs.usage import duration
 from hubert_lightning.settings.classes import name_of
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.units.codebook import read_header
 
 OBJECTIVES = {
