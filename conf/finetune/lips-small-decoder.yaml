@@ -2,7 +2,6 @@
 task: decoder
 model:
   decoder: {layers: 2, width: 128, heads: 2, ffn_width: 384}
-  ctc_weight: 0.3
   optimizer: muon
   learning_rate: 6.0e-3
   warmup_share: 0.1

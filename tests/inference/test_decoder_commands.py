@@ -60,8 +60,8 @@ def test_validation_test_predict_transcribe_and_score_agree(model, corpus, tmp_p
 
 
 def test_the_search_settings_reach_test_and_score_alike(model, corpus):
-    short = hubert("score", model, corpus, "--length-limit=0.02", "--beam=1", "--json")
-    options = ["--model.search.length_limit=0.02", "--model.search.beam=1", "--json"]
+    short = hubert("score", model, corpus, "--length-limit=0.02", "--json")
+    options = ["--model.search.length_limit=0.02", "--json"]
     assert hubert("test", "--ckpt_path", model, f"--data.test={corpus}", *options).json["test/wer"] == pytest.approx(
         short.json["wer"]
     )
@@ -93,9 +93,15 @@ def test_silence_and_ten_times_the_training_length_end_and_nothing_is_dropped(mo
         heard = hubert("transcribe", model, tmp_path / "long.wav", tmp_path / "silence.wav", *options)
         long, silence = (line.partition("\t")[2].split() for line in heard.out.splitlines())
         assert len(long) == pytest.approx(3 * len(said), rel=0.35) and not silence
-        assert "length limit" not in heard.err
+        assert "length limit" not in heard.err and "silence.wav: no text for 6.0 s" in heard.err
     at_once = hubert("transcribe", model, tmp_path / "long.wav", "--ctc-weight=0", "--whole-seconds=60")
     assert len(at_once.out.split()) < len(said) and "length limit" not in at_once.err
+
+
+def test_an_utterance_that_is_scored_is_never_taken_for_silence(model, tmp_path):
+    drowned = write_corpus(tmp_path / "corpus", [[np.random.default_rng(0).normal(0, 0.1, 16_000)]], ["да ад"])
+    hubert("score", model, drowned, "--ctc-weight=0", "--errors", tmp_path / "errors.jsonl")
+    assert json.loads((tmp_path / "errors.jsonl").read_text())["hypothesis"]
 
 
 def test_what_does_not_apply_is_refused(model, plain, exact, corpus, tmp_path):
@@ -108,6 +114,9 @@ def test_what_does_not_apply_is_refused(model, plain, exact, corpus, tmp_path):
         assert option[2:].partition("=")[0][-4:] in refusal("transcribe", model, corpus, option)
     assert "data.pieces must be 7" in refusal(*ctc_arguments(corpus, tmp_path, DECODER), "--data.pieces=6")
     given = ["test", f"--data.test={corpus}", "--ckpt_path"]
+    assert "has its own" in refusal(*given, model, "--data.pieces=30")
+    assert "would do nothing" in refusal(*given, model, "--model.search.beam=1", "--model.search.length_penalty=2")
+    assert "would do nothing" in refusal("transcribe", model, corpus, "--beam=1", "--length-penalty=2")
     assert "no decoder" in refusal(*given, exact, "--task=decoder")
     assert "no CTC head" in refusal(*given, model, "--task=ctc")
 

@@ -112,7 +112,7 @@ def without_cache(decoder, encoded, sequences):
 @torch.no_grad()
 def test_the_cache_changes_nothing_however_hypotheses_branch_and_utterances_leave():
     decoder, (encoded, frames) = random_decoder(9, 1), heard([5, 40, 12])
-    hypotheses, written = Hypotheses(decoder, encoded, frames), {number: [[]] for number in range(3)}
+    hypotheses, written = Hypotheses(decoder, encoded, frames, 49), {number: [[]] for number in range(3)}
     hypotheses.extend(torch.zeros(3, 1, dtype=torch.long), torch.full((3, 1), END))
     for step in range(12):  # the cache outgrows its room
         if step == 3:
@@ -167,7 +167,7 @@ def test_an_utterance_is_searched_alike_alone_among_others_and_on_a_gpu(weight, 
     together = search(decoder, encoded, frames, config, ctc)
     with stand_in_gpu(), Watch([encoded, ctc]) as watch:
         on_gpu = search(decoder, encoded, frames, config, ctc)
-    monkeypatch.setattr(decoder_search, "MOST_AT_ONCE", 1)
+    monkeypatch.setattr(decoder_search, "MOST_BYTES", 1)
     for other in (on_gpu, search(decoder, encoded, frames, config, ctc)):
         assert [each.pieces for each in other] == [each.pieces for each in together]
         assert [each.score for each in other] == pytest.approx([each.score for each in together], abs=1e-9)
@@ -203,6 +203,8 @@ def test_pieces_keep_to_their_number_and_are_the_same_in_every_process():
     assert subprocess.check_output([sys.executable, "-c", program, *texts], text=True).strip() == pieces.model
     with pytest.raises(UserError, match=r"6 characters, so data\.pieces must be 9"):
         Pieces.learn(texts, 8)
+    with pytest.raises(UserError, match="for itself"):
+        Pieces.learn(["a\u2581b"], 100)
 
 
 @given(st.integers(0, 99), st.integers(1, 12), st.integers(5, 400), st.booleans())

@@ -12,6 +12,8 @@ from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.orthography import normalise
 from hubert_lightning.models.pieces import END, Pieces
 
+USUAL_PIECES = 1000
+
 
 class PieceData(TranscriptData):
     """Whole utterances with their transcripts as pieces. Each transcript closes with END."""
@@ -19,7 +21,7 @@ class PieceData(TranscriptData):
     pieces: Pieces
     """The task sets them."""
 
-    def __init__(self, pieces: int = 1000, mask_probability: float = 0.0, **kwargs: Any) -> None:
+    def __init__(self, pieces: int = USUAL_PIECES, mask_probability: float = 0.0, **kwargs: Any) -> None:
         """Whole utterances with their transcripts.
 
         Args:

@@ -63,6 +63,10 @@ class DecoderListener(Listener):
     def decode_with(self, decoding: Decoding) -> None:
         network = self._recognizer
         network.search = network.searching(decoding.applied_to(network.search))
+        if network.search.beam == 1 and decoding.length_penalty is not None:
+            raise UserError(
+                "--length-penalty would do nothing, since a beam of 1 has no choice of lengths. Leave it out."
+            )
         network.whole_seconds = decoding.whole_seconds or network.whole_seconds
         for_inference(network.decoder, self._device, self._precision)
 
@@ -71,8 +75,11 @@ class DecoderListener(Listener):
         return asdict(self._recognizer.search) | {"whole_seconds": self._recognizer.whole_seconds}
 
     def transcribe(self, utterances: Utterances, title: str | None) -> Iterator[tuple[Utterance, Transcript]]:
-        written = self._recognizer.transcribe(self._recordings(utterances), self._batch_seconds, self._precision)
+        recordings, are_spoken = self._recordings(utterances), utterances.are_transcribed
+        written = self._recognizer.transcribe(recordings, self._batch_seconds, self._precision, are_spoken)
         for utterance, each in utterances.named(written, title):
+            if each.silent_seconds:
+                log.warning("%s: no text for %.1f s of silence or steady noise.", utterance.name, each.silent_seconds)
             if not each.ended:
                 log.warning(
                     "%s: the decoder was still writing at the length limit, so its text is cut short or loops.",

@@ -108,6 +108,7 @@ class Utterances:
         self._count = sum(1 for _ in self)
         self.passed_over = sum(1 if isinstance(each, Utterance) else len(each) for each in self._sources) - self._count
         """How many `keep` turned down."""
+        self.are_transcribed = False
 
     def __len__(self) -> int:
         return self._count
@@ -227,6 +228,7 @@ def transcribed_utterances(sources: Sources) -> Utterances:
             f"{utterances.title} has no transcripts. Give a manifest with a `text` column, or put each in a .txt file "
             "beside its audio. A prepared corpus has none for recordings of over 10 minutes, so give their source."
         )
+    utterances.are_transcribed = True
     if utterances.passed_over:
         log.warning(
             "%d utterances of %s have no transcript, and are left out.", utterances.passed_over, utterances.title

@@ -12,6 +12,7 @@ from torch import Tensor
 from hubert_lightning.errors import UserError
 from hubert_lightning.kernels import switch
 from hubert_lightning.kernels.frames import Frames
+from hubert_lightning.kernels.precision import compute_dtype
 from hubert_lightning.models.ctc_prefixes import CtcPrefixes
 from hubert_lightning.models.decoder import Decoder
 from hubert_lightning.models.hypotheses import Hypotheses, frames_of
@@ -19,7 +20,7 @@ from hubert_lightning.models.pieces import END, UNKNOWN
 from hubert_lightning.system.transfer import send
 
 MAX_BEAM = 1000
-MOST_AT_ONCE = 1 << 19  # hypotheses times frames, which bounds the memory of a search
+MOST_BYTES = 4 << 30  # that the utterances of one search would hold if none ended before the length limit
 STEPS_BETWEEN_WAITS = 4  # on a GPU, where asking which utterances are done means waiting for it
 
 
@@ -49,7 +50,7 @@ class Found(NamedTuple):
     pieces: list[int]
     score: float
     ended: bool
-    """False if no hypothesis had ended by the length limit."""
+    """False if the leading hypothesis was still going on at the length limit."""
 
 
 @torch.no_grad()
@@ -58,18 +59,20 @@ def search(
 ) -> list[Found]:
     """Each utterance's best hypothesis. `ctc` is a joint head's (frames, pieces) log probabilities."""
     found: dict[int, Found] = {}
-    for utterances in _groups(frames.lengths, config.beam):
+    for utterances in _groups(frames.lengths, decoder, config):
         rows, own = frames_of(frames, utterances)
         prefixes = CtcPrefixes(ctc[rows], own) if ctc is not None and config.ctc_weight else None
-        found |= _Search(Hypotheses(decoder, encoded[rows], own), prefixes, config, utterances).run()
+        found |= _Search(decoder, encoded[rows], own, prefixes, config, utterances).run()
     return [found[number] for number in range(len(frames.lengths))]
 
 
-def _groups(lengths: list[int], beam: int) -> Iterator[np.ndarray]:
+def _groups(lengths: list[int], decoder: Decoder, config: SearchConfig) -> Iterator[np.ndarray]:
     """Utterances of like length, the longest first."""
     left = np.argsort(lengths)[::-1].copy()
+    cached = 2 * decoder.config.layers * decoder.config.width * compute_dtype(decoder.embeddings).itemsize
+    frame_bytes = cached * config.beam * config.length_limit + 16 * len(decoder.embeddings)  # with a CTC head's scores
     while len(left):
-        size = max(1, MOST_AT_ONCE // (max(beam, SearchConfig.beam) * lengths[left[0]]))
+        size = max(1, int(MOST_BYTES / (frame_bytes * lengths[left[0]])))
         yield left[:size]
         left = left[size:]
 
@@ -82,12 +85,19 @@ class _Search:
     """
 
     def __init__(
-        self, hypotheses: Hypotheses, prefixes: CtcPrefixes | None, config: SearchConfig, numbers: np.ndarray
+        self,
+        decoder: Decoder,
+        encoded: Tensor,
+        frames: Frames,
+        prefixes: CtcPrefixes | None,
+        config: SearchConfig,
+        numbers: np.ndarray,
     ) -> None:
-        self.hypotheses, self.prefixes, self.config, self.numbers = hypotheses, prefixes, config, numbers
-        count, self.device = len(numbers), hypotheses.frames.index.device
-        limits = np.ceil(config.length_limit * np.array(hypotheses.frames.lengths)) + 1  # END takes a step too
+        self.prefixes, self.config, self.numbers = prefixes, config, numbers
+        count, self.device = len(numbers), encoded.device
+        limits = np.ceil(config.length_limit * np.array(frames.lengths)) + 1  # END takes a step too
         self.most_steps, self.limits = int(limits.max()), send(torch.from_numpy(limits), self.device)
+        self.hypotheses = Hypotheses(decoder, encoded, frames, self.most_steps * config.beam)
         self.written = torch.full((count, 1, 1), END, device=self.device)
         """(..., steps + 1) the pieces so far, after the END that opens them."""
         self.parents = torch.zeros(count, 1, dtype=torch.long, device=self.device)
@@ -98,6 +108,7 @@ class _Search:
         self.best_scores = self.limits.new_full((count,), -math.inf)
         self.endings = torch.zeros(count, dtype=torch.long, device=self.device)
         self.done = torch.zeros(count, dtype=torch.bool, device=self.device)
+        self.cut_short = torch.zeros_like(self.done)
 
     def run(self) -> dict[int, Found]:
         found: dict[int, Found] = {}
@@ -133,11 +144,12 @@ class _Search:
         self.endings += counts.sum(1)
 
         leader, at_limit = going_on[:, 0], ~self.done & (step >= self.limits)
-        is_beaten = (self.endings >= beam) & (self.best_scores >= leader / step**penalty)
+        is_beaten = self.best_scores >= leader / step**penalty
         is_hopeless = self.best_scores >= leader / self.limits**penalty
+        self.cut_short |= at_limit & ~is_beaten
         never_ended = at_limit & (self.endings == 0)
         self._offer((leader / step**penalty).masked_fill(~never_ended, -math.inf), self.written[:, 0])
-        self.done |= at_limit | is_beaten | is_hopeless
+        self.done |= at_limit | (is_beaten & (self.endings >= beam)) | is_hopeless
 
         self.parents, pieces = chosen // size, chosen % size
         self.sums = sums.flatten(1).gather(1, chosen).masked_fill(~going_on.isfinite(), -math.inf)
@@ -152,16 +164,16 @@ class _Search:
         self.best_scores = scores.where(is_better, self.best_scores)
 
     def _results(self, done: np.ndarray) -> dict[int, Found]:
-        best, scores, endings = (each.cpu().numpy()[done] for each in (self.best, self.best_scores, self.endings))
+        best, scores, cut = (each.cpu().numpy()[done] for each in (self.best, self.best_scores, self.cut_short))
         return {
-            int(number): Found(pieces[pieces != END].tolist(), float(score), bool(ended))
-            for number, pieces, score, ended in zip(self.numbers[done], best, scores, endings, strict=True)
+            int(number): Found(pieces[pieces != END].tolist(), float(score), not is_cut)
+            for number, pieces, score, is_cut in zip(self.numbers[done], best, scores, cut, strict=True)
         }
 
     def _keep(self, utterances: np.ndarray) -> None:
         kept = send(torch.from_numpy(utterances), self.device)
         self.numbers = self.numbers[utterances]
-        for name in ("limits", "written", "parents", "sums", "best", "best_scores", "endings", "done"):
+        for name in ("limits", "written", "parents", "sums", "best", "best_scores", "endings", "done", "cut_short"):
             setattr(self, name, getattr(self, name)[kept])
         self.hypotheses.keep(utterances)
         if self.prefixes:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.kernels.precision import Precision, at_least_fp32, autocast, no_autocast
 from hubert_lightning.models.clip import Clip
 from hubert_lightning.models.decoder import Decoder, DecoderConfig
 from hubert_lightning.models.decoder_search import SearchConfig, search
 from hubert_lightning.models.encoder import Encoder
-from hubert_lightning.models.orthography import tidy
+from hubert_lightning.models.orthography import is_unspaced
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.pauses import cut_at_pauses, is_lifeless
 from hubert_lightning.models.pieces import Pieces
@@ -29,6 +30,8 @@ class Written(NamedTuple):
     text: str
     ended: bool
     """False if the decoder was still writing at the length limit."""
+    silent_seconds: float = 0.0
+    """For so long it wrote nothing, since there was only silence or steady noise."""
 
 
 class EncoderDecoder(nn.Module):
@@ -98,15 +101,21 @@ class EncoderDecoder(nn.Module):
         recordings: Iterable[Iterable[Clip]],
         pack_seconds: float | None = None,
         precision: Precision | None = None,
+        are_spoken: bool = False,
     ) -> Iterator[Written]:
-        """Recordings of any length, each in successive blocks. Without a `precision`, the caller's autocast holds."""
+        """Recordings of any length, each in successive blocks. Without a `precision`, the caller's autocast holds.
+
+        The decoder would invent a text for a lifeless part, so that gets none. Speech in loud noise can seem lifeless
+        too, so if the recordings `are_spoken`, one that is not cut always gets its text.
+        """
         device, input_spec = self.decoder.embeddings.device, self.encoder.input_spec
-        begun: deque[tuple[bool, bool]] = deque()  # whether each part is lifeless, and its recording's last
+        begun: deque[tuple[float, bool]] = deque()  # each part's silent seconds, and whether it ends its recording
 
         def parts() -> Iterator[Clip]:
             for blocks in recordings:
-                for part, is_last in cut_at_pauses(blocks, self.whole_seconds, input_spec):
-                    begun.append((is_lifeless(part, input_spec), is_last))
+                for number, (part, is_last) in enumerate(cut_at_pauses(blocks, self.whole_seconds, input_spec)):
+                    has_speech = (are_spoken and is_last and number == 0) or not is_lifeless(part, input_spec)
+                    begun.append((0 if has_speech else len(part.audio) / SAMPLE_RATE, is_last))
                     yield part
 
         def in_precision() -> AbstractContextManager[Any]:
@@ -121,8 +130,14 @@ class EncoderDecoder(nn.Module):
             with in_precision():
                 texts = self.write(encoded, Frames.of_lengths(lengths).to(device), self.search)
             for written in texts:
-                lifeless, is_last = begun.popleft()
-                so_far += [] if lifeless else [written]  # there the decoder has invented a text
+                silent_seconds, is_last = begun.popleft()
+                so_far.append(Written("", True, silent_seconds) if silent_seconds else written)
                 if is_last:
-                    yield Written(tidy(" ".join(each.text for each in so_far)), all(each.ended for each in so_far))
+                    yield _joined(so_far)
                     so_far = []
+
+
+def _joined(parts: list[Written]) -> Written:
+    texts = [part.text for part in parts if part.text]
+    text = ("" if is_unspaced(texts) else " ").join(texts)
+    return Written(text, all(part.ended for part in parts), sum(part.silent_seconds for part in parts))

@@ -24,8 +24,9 @@ class Hypotheses:
     of them has written, and a mask shows each its own. So when hypotheses branch, only the mask is copied.
     """
 
-    def __init__(self, decoder: Decoder, encoded: Tensor, frames: Frames) -> None:
-        self.decoder, self.frames, self.steps = decoder, frames, 0
+    def __init__(self, decoder: Decoder, encoded: Tensor, frames: Frames, most_places: int) -> None:
+        """`most_places` is how many pieces one utterance's hypotheses can write in all."""
+        self.decoder, self.frames, self.steps, self._most_places = decoder, frames, 0, most_places
         self._memories = [layer.keys_and_values(encoded) for layer in decoder.layers]
         utterances, (_, _, heads, size) = len(frames.lengths), self._memories[0].shape
         self._cache = self._memories[0].new_empty(utterances, len(decoder.layers), 2, heads, 0, size)
@@ -43,7 +44,8 @@ class Hypotheses:
         if self._rows is None or self._rows.lengths != [width] * utterances:
             self._rows = Frames.of_lengths([width] * utterances).to(pieces.device)
         if taken + width > self._cache.shape[4]:
-            self._cache = functional.pad(self._cache, (0, 0, 0, max(taken, FIRST_STEPS * width)))
+            places = min(self._most_places, max(2 * taken, FIRST_STEPS * width))
+            self._cache = functional.pad(self._cache, (0, 0, 0, max(places, taken + width) - self._cache.shape[4]))
         itself = torch.eye(width, dtype=torch.bool, device=pieces.device).expand(utterances, -1, -1)
         self._own = torch.cat([self._own.take_along_dim(parents[..., None], 1), itself], 2)
 

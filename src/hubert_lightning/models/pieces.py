@@ -13,6 +13,8 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.models.orthography import tidy
 
 END, UNKNOWN = 0, 1  # END closes a transcript, opens the decoder's input, and is the blank of a joint CTC head
+MAX_PIECES = 1_000_000
+RESERVED = frozenset("\0\u2581\u2585")
 MAX_SENTENCES = 300_000  # learning from more takes minutes, and changes little
 
 
@@ -27,9 +29,11 @@ class Pieces:
         characters = sorted({character for text in texts for character in text} - {" "})
         if not characters:
             raise UserError("The training transcripts are empty. Prepare the corpus from a source that has them.")
-        if size < (least := len(characters) + 3):  # with END, UNKNOWN and the start of a word
+        if reserved := RESERVED.intersection(characters):
+            raise UserError(f"SentencePiece keeps {min(reserved)!r} for itself. Take it out of the transcripts.")
+        if not (least := len(characters) + 3) <= size <= MAX_PIECES:  # with END, UNKNOWN and the start of a word
             raise UserError(
-                f"The transcripts have {len(characters)} characters, so data.pieces must be {least} or more."
+                f"The transcripts have {len(characters)} characters, so data.pieces must be {least} to {MAX_PIECES:,}."
             )
         model = io.BytesIO()
         SentencePieceTrainer.train(

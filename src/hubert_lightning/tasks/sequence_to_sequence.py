@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hubert_lightning.data.batch import Batch, Recordings
-from hubert_lightning.data.pieces import PieceData
+from hubert_lightning.data.pieces import USUAL_PIECES, PieceData
 from hubert_lightning.errors import UserError
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.decoder import DecoderConfig
-from hubert_lightning.models.decoder_search import SearchConfig
+from hubert_lightning.models.decoder_search import MAX_BEAM, SearchConfig
 from hubert_lightning.models.encoder_decoder import EncoderDecoder
 from hubert_lightning.models.padded import pad_frames
 from hubert_lightning.models.pauses import LEAST_WHOLE_SECONDS
@@ -71,6 +71,8 @@ class SequenceToSequence(Recognition):
         )
         if not (0 <= label_smoothing < 1 and 0 <= ctc_weight < 1):
             raise UserError("model.label_smoothing and model.ctc_weight must be at least 0 and below 1.")
+        if not 1 <= validation_beam <= MAX_BEAM:
+            raise UserError(f"model.validation_beam must be from 1 to {MAX_BEAM}.")
         if search.ctc_weight and not ctc_weight:
             raise UserError("model.search.ctc_weight needs a CTC head, and the model's own ctc_weight is 0.")
         self.decoder_config, self.label_smoothing, self.ctc_weight = decoder, label_smoothing, ctc_weight
@@ -79,6 +81,12 @@ class SequenceToSequence(Recognition):
     @property
     def description(self) -> dict[str, Any]:
         return {"decoder": self.network.description}
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = super().idle_settings()
+        if self.search.beam == self.validation_search.beam == 1:
+            idle["search.length_penalty"] = "a beam of 1 has no choice of lengths"
+        return idle
 
     def build(self) -> None:
         pieces = self.trainer.strategy.broadcast(self.data.learn_pieces())  # so that the ranks cannot disagree
@@ -97,6 +105,8 @@ class SequenceToSequence(Recognition):
     def rebuild(self, stored: dict[str, Any]) -> None:
         if "decoder" not in stored:
             raise UserError("That checkpoint has no decoder. To train one on its encoder, give it as model.init_from.")
+        if self.is_attached and self.data.num_pieces not in (USUAL_PIECES, stored["batches"]["pieces"]):
+            raise UserError("data.pieces would do nothing, since the checkpoint has its own. Leave it out.")
         if self.network is None:
             self.network = EncoderDecoder.described(self.stored_encoder(stored), stored["decoder"])
         elif self.network.description["pieces"] != stored["decoder"]["pieces"]:
@@ -130,7 +140,7 @@ class SequenceToSequence(Recognition):
         return metrics | ({"ctc_loss": float(sums["ctc_loss"] / sums["count"])} if "ctc_loss" in sums else {})
 
     def predict_step(self, batch: Recordings, batch_idx: int) -> dict[str, str]:
-        written = self.network.transcribe([clip] for clip in batch.clips)
+        written = self.network.transcribe(([clip] for clip in batch.clips), are_spoken=True)
         return {name: each.text for name, each in zip(batch.ids, written, strict=True)}
 
     def _sums(self, batch: Batch, frozen: bool) -> tuple[Tensor, Sums]:
