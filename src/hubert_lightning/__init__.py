@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from hubert_lightning.data.batch import Batch as Batch
@@ -72,7 +72,10 @@ def __dir__() -> list[str]:
 
 
 def load(model: str | os.PathLike[str]) -> "Encoder":
-    """The encoder of a checkpoint, a run folder, or a Hugging Face name or folder, in evaluation mode on the CPU."""
-    from hubert_lightning.interop.loading import load_encoder
+    """The encoder of a checkpoint, a run folder, or a Hugging Face name or folder, in evaluation mode on the CPU.
 
-    return load_encoder(os.fspath(model))
+    Of an autoencoder, it is the layers up to the bottleneck, which have `features` too.
+    """
+    from hubert_lightning.interop.loading import load_network
+
+    return cast("Encoder", load_network(os.fspath(model)))  # a union would burden every other caller

@@ -20,6 +20,7 @@ from support import TINY, TINY_LIPS, fit_arguments, hubert, refusal, write_corpu
 
 import hubert_lightning
 from hubert_lightning.errors import UserError
+from hubert_lightning.models.clip import Clip
 from hubert_lightning.prepare.prepare import prepare
 from hubert_lightning.system.files import fingerprint, read_json, write_json
 from hubert_lightning.units.codebook import Codebook, read_header
@@ -153,7 +154,11 @@ def test_an_autoencoder_gives_the_same_units_and_error(tones, tmp_path):
     assert_same_output(fit, out, "info", "MODEL")
     assert_same_output(fit, out, "validate", "--ckpt_path", "MODEL", f"--data.valid={tones['valid']}")
     shutil.copytree(tones["train"], out / "corpus")
-    run_card(out)
+    assert run_card(out)["features"].shape == (49, 4)
+    (features,) = hubert_lightning.load(out).features([AUDIO])
+    assert torch.equal(features, hubert_lightning.load(fit).features([AUDIO])[0])
+    (clustered,) = Codebook.load(book).features.extractor(torch.device("cpu"), "fp32")([Clip(AUDIO)])
+    torch.testing.assert_close(features, clustered.values)
     assert read_header(out / "units.safetensors")["settings"]["features"] == read_header(book)["settings"]["features"]
 
 

@@ -22,7 +22,7 @@ def units(
     """Print a line per utterance: its path or id, a tab and a unit for every frame: 20 ms, or 40 ms with video.
 
     Args:
-        codebook: A codebook from `hubert cluster`. Nothing else is needed.
+        codebook: A codebook from `hubert cluster`, or the folder or Hub name of a model exported with one.
         source: Audio or video files, folders, manifests or prepared corpora.
         collapse: Write a run of equal units once.
         device: auto, cpu, cuda or cuda:N.

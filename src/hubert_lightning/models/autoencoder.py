@@ -104,6 +104,13 @@ class Bottleneck(nn.Module):
             parts.append(self(with_spare_rows(splice(inputs, rows)))[: len(rows)])
         return torch.cat(parts)
 
+    @torch.no_grad()
+    def features(self, waveforms: Sequence[Tensor]) -> list[Tensor]:
+        """A (frames, bottleneck) tensor for each 16 kHz waveform, with a frame every 20 ms, as units have."""
+        inputs, frames = input_frames([each.to(next(self.parameters())) for each in waveforms])
+        values = self.encode(inputs, frames.neighbours(self.config.input_context))
+        return [each[::2] for each in values.split(frames.lengths)]
+
 
 class Autoencoder(nn.Module):
     def __init__(self, config: AutoencoderConfig) -> None:

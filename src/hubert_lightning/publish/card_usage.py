@@ -54,7 +54,7 @@ def usage_section(contents: Contents) -> list[str]:
     modules = [each for each in homes if each != "__main__" and all(map(str.isidentifier, each.split(".")))]
     if contents.architecture:
         parts += ["With transformers:", code("python", _with_transformers(contents))]
-    elif not contents.is_autoencoder:
+    else:
         parts += ["With hubert-lightning, from Python:", code("python", _with_python(contents, modules))]
     imports = "".join(f" --import {module}" for module in modules)
     parts += ["With hubert-lightning's commands:", code("bash", [line + imports for line in _commands(contents)])]
@@ -102,7 +102,7 @@ def _with_python(contents: Contents, modules: list[str]) -> list[str]:
         "",
         reading,
         f'encoder = hubert_lightning.load("{contents.name or "."}")',
-        f"(features,) = encoder.features({arguments})  # (frames, width), of the last layer",
+        f"(features,) = encoder.features({arguments})  # (frames, width)",
     ]
 
 
