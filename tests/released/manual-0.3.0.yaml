@@ -60,6 +60,7 @@ examples: # the files and options in its prose and tables, each added to a comma
   - hubert run base --train english/ swahili/ --valid dev/ --out runs/two --trainer.max_steps=1000 --rounds.round2.targets.clusters=1000 --finetune.preset=1h --scored.final=null --sampling.weights=[3,1] --slurm my-site.yaml --site.nodes=2
   - hubert run kohonen --train audio/train --valid audio/valid --out runs/own --scored.kohonen.lattice=[8x8,16x16] --scored.kohonen.context=[0,3]
   - hubert run av-small --train train.tsv --valid valid.tsv --out runs/av --finetune.model.streams lips --data.min_seconds=0
+  - hubert run av-small --train train.tsv --valid valid.tsv --out runs/av --finetune=null --data.min_seconds=0
   - hubert finetune runs/base --train labelled.tsv --valid dev.tsv --out runs/asr --trainer.max_steps=2000 --data.symbols=phones
   - hubert fit --config base --config mixing.yaml --model.encoder.frontend=filterbank --model.objective.head=linear --model.encoder.joined_frames=4 --model.objective.layers=[12,4] --model.encoder.frequency_warp=0.25 --model.encoder.mixing=convolution --model.optimizer=muon --model.recompute=true --seed_everything 1
   - hubert prepare recordings/ corpus/ --workers 2 --language en --no-transcripts --max-seconds 20 --max-reject-share 0.1 --no-video

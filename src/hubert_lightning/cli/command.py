@@ -22,7 +22,7 @@ from hubert_lightning.settings.reading import build, merged, parse_overrides
 
 HIDDEN = ("part", "overrides")
 # A recipe's, which are given as its others are.
-UNDOTTED_SETTINGS = ("--size", "--task", "--score", "--align", "--sweep", "--abx", "--probe")
+UNDOTTED_SETTINGS = ("--size", "--task", "--finetune", "--score", "--align", "--sweep", "--abx", "--probe")
 
 
 class _Parser(argparse.ArgumentParser):
