@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from string import ascii_lowercase
 
-from steps import fetch_archive, is_unpacked, prepare_set, run
+from steps import choose, fetch_archive, is_unpacked, prepare_set, run
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.prepare.sources.record import Record
@@ -55,10 +55,9 @@ def grid(
     chosen = list(dict.fromkeys(speakers.split(",")))
     if unknown := set(chosen) - set(SPEAKERS):
         raise UserError(f"GRID has no video of {min(unknown)!r}. Choose from s1 to s34, except s21.")
-    members = {name: [one for one in chosen if (one in TEST_SPEAKERS) == (name == "test")] for name in sets.split(",")}
+    names = choose("GRID", "set", sets, SETS)
+    members = {name: [one for one in chosen if (one in TEST_SPEAKERS) == (name == "test")] for name in names}
     for name in members:
-        if name not in SETS:
-            raise UserError(f"GRID has no set {name!r}. Choose from {', '.join(SETS)}.")
         if not members[name]:
             raise UserError(f"None of {speakers} is in {name}; test is {', '.join(TEST_SPEAKERS)}. Change --sets.")
     for name in members:

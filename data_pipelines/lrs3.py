@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from steps import prepare_set, run
+from steps import choose, prepare_set, run
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.prepare.sources.record import Record
@@ -41,13 +41,12 @@ def lrs3(
         manifest_only: Stop at the manifests, to prepare them later or on a cluster.
     """
     release = release.resolve()
-    for name in sets.split(","):
-        if name not in SETS:
-            raise UserError(f"LRS3 has no set {name!r}. Choose from {', '.join(SETS)}.")
+    names = choose("LRS3", "set", sets, SETS)
+    for name in names:
         for split in SETS[name]:
             if not any((release / split).glob("*/*.mp4")):
                 raise UserError(f"{release} has no {split}/TALK/CLIP.mp4. Unpack LRS3 and give that folder.")
-    for name in sets.split(","):
+    for name in names:
         prepare_set(root, name, clips(release, name), workers, manifest_only, video=True)
 
 

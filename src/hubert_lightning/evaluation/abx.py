@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hubert_lightning.corpus.piece_ids import PIECE_ID
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.evaluation.abx_features import Compared, open_compared
 from hubert_lightning.evaluation.abx_items import Item, Span, aligned_items, is_item_file, read_items
 from hubert_lightning.evaluation.alignments import MAX_OVERRUN_SECONDS, overrun_error
-from hubert_lightning.evaluation.pieces import PIECE_ID
 from hubert_lightning.evaluation.quality import alignments_for, unmatched_error
 from hubert_lightning.evaluation.triplets import Tokens, Triplets, spread
 from hubert_lightning.inference.options import one_device

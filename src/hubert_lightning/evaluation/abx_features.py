@@ -19,7 +19,7 @@ from hubert_lightning.models.frontends.filterbank import standardize
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.windows import Recordings, Rows, map_packs
 from hubert_lightning.units.codebook import Codebook, is_safetensors, nearest
-from hubert_lightning.units.features import BUILT_IN, Features, open_features
+from hubert_lightning.units.features import BUILT_IN, open_features
 
 MEMORY_SHARE = 0.4  # for the features. The rest is for computing them, and for their distances.
 
@@ -64,7 +64,8 @@ def open_compared(
     if isinstance(network, Encoder):
         return _layers(network, layers, standardized, device, precision)
     features = open_features(model, layers[0] if layers else None, standardized)  # it refuses a layer
-    extract = _extractor(features, device, precision)
+    features.require_precision(precision)
+    extract = features.extractor(device, precision)
 
     def vectors(clips: Recordings, _: slice) -> Iterator[Rows]:
         for frames, lengths in extract(clips):
@@ -74,7 +75,8 @@ def open_compared(
 
 
 def _units(book: Codebook, device: torch.device, precision: Precision) -> Compared:
-    extract, centroids = _extractor(book.features, device, precision), book.centroids.to(device)
+    book.features.require_precision(precision)
+    extract, centroids = book.features.extractor(device, precision), book.centroids.to(device)
 
     def units(clips: Recordings, _: slice) -> Iterator[Rows]:
         for frames, lengths in extract(clips):
@@ -102,14 +104,6 @@ def _layers(
             yield Rows(_directions(frames), lengths)
 
     return Compared(encoder.input_spec, layers, encoder.config.width, vectors)
-
-
-def _extractor(
-    features: Features, device: torch.device, precision: Precision
-) -> Callable[[Recordings], Iterator[Rows]]:
-    if precision == "bf16" and not features.weights:
-        raise UserError("These features come from no model, and are always fp32. Leave out --precision.")
-    return features.extractor(device, precision)
 
 
 def _directions(frames: Tensor) -> Tensor:

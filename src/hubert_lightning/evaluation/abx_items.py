@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.alignments import MAX_SECONDS, Alignments
 from hubert_lightning.frames import SHORT_RATE
-from hubert_lightning.system.text import line_error, parse_times, read_lines
+from hubert_lightning.system.text import line_error, parse_times, read_lines, split_fields
 
 TICKS = 10**9  # to a second. In whole numbers, a time on the edge between two frames is always on the same side.
 COLUMNS = ("#file", "onset", "offset", "#phone", "prev-phone", "next-phone", "speaker")
@@ -48,16 +48,12 @@ def read_items(path: Path) -> Iterator[Item]:
     lines = ((number, line) for number, line in read_lines(path) if line.strip(" \t;,"))
     _, header = next(lines, (0, ""))
     separator = next((each for each in "\t;," if each in header), None)  # as a spreadsheet saves it
-
-    def fields_of(line: str) -> list[str]:
-        return [field.strip().strip('"') or field for field in line.split(separator)]
-
-    names = fields_of(header)
+    names = split_fields(header, separator)
     if missing := [name for name in COLUMNS if name not in names]:
         raise UserError(f"{path} has no column {missing[0]}. An item file's first line is: {' '.join(COLUMNS)}.")
     places = [names.index(name) for name in COLUMNS]
     for number, line in lines:
-        fields = fields_of(line)
+        fields = split_fields(line, separator)
         if len(fields) != len(names) or not all(fields[place] for place in places):
             raise line_error(path, number, f"does not fill the {len(names)} columns of the first line. Correct it.")
         utterance, onset, offset, phone, before, after, speaker = (fields[place] for place in places)

@@ -12,10 +12,10 @@ import numpy as np
 from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.phone_files import find_phone_files, read_phone_file
 from hubert_lightning.frames import SHORT_RATE
-from hubert_lightning.prepare.sources.record import is_audio
+from hubert_lightning.prepare.sources.record import is_audio, without_audio_suffix
 from hubert_lightning.system.files import fingerprint
 from hubert_lightning.system.names import composed
-from hubert_lightning.system.text import line_error, parse_seconds, read_lines
+from hubert_lightning.system.text import line_error, parse_seconds, read_lines, split_fields
 
 UNALIGNED = -1
 MAX_SECONDS = 24 * 3600
@@ -85,7 +85,7 @@ class Alignments:
 
 
 def _without_extension(name: str) -> str:
-    return composed(name.rpartition(".")[0] if is_audio(name) else name)
+    return composed(without_audio_suffix(name))
 
 
 def read_alignments(path: Path, tier: str | None = None) -> Alignments:
@@ -158,7 +158,7 @@ def _read_ctm(path: Path) -> Iterator[Interval]:
 def _ctm_fields(line: str) -> list[str]:
     """White space is the standard. A spreadsheet saves tabs, semicolons or commas, and then an id may hold spaces."""
     for separator in ("\t", ";", None, ","):
-        fields = [field.strip().strip('"') or field for field in line.rstrip(separator).split(separator)]
+        fields = split_fields(line.rstrip(separator), separator)
         if len(fields) in (5, 6):
             return fields
     return line.split()

@@ -25,12 +25,12 @@ from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.models.rank import effective_rank, gram_matrix
 from hubert_lightning.models.vocabulary import Kind
 from hubert_lightning.system.progress import Progress
+from hubert_lightning.units.choosing import CLUSTERS
 from hubert_lightning.units.codebook import nearest
 from hubert_lightning.units.kmeans import KMeans
 
 log = logging.getLogger(__name__)
 
-CLUSTERS = 100
 
 Rows = list[dict[str, Any]]
 

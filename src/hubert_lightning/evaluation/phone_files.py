@@ -11,6 +11,7 @@ import numpy as np
 from hubert_lightning.errors import UserError
 from hubert_lightning.prepare.sources.folder import walk
 from hubert_lightning.prepare.sources.record import read_header
+from hubert_lightning.prepare.sources.transcripts import TIMIT_RATE
 from hubert_lightning.system.names import find_file
 from hubert_lightning.system.text import line_error, read_lines
 
@@ -20,7 +21,6 @@ SUFFIXES = (".textgrid", ".phn")
 SILENCE = "SIL"
 PAUSES = ("", "sil", "sp", "<p:>", "<p>", "h#", "pau", "<sil>")
 TIER_NAMES = ("phones", "phone", "phonemes", "phoneme", "phn"), ("mau",)  # in order of preference
-TIMIT_RATE = 16_000
 
 Phone = tuple[float, float, str]  # start, end and label
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hubert_lightning.errors import UserError
 from hubert_lightning.inference.options import one_device, require_new, title_unless_printing
 from hubert_lightning.inference.utterances import Utterances
 from hubert_lightning.interop.loading import load_encoder
@@ -29,8 +28,7 @@ def units(
         precision: `auto` is bf16 where the device has instructions for it.
     """
     inputs, book = Utterances(source, transcripts=False), Codebook.load(Path(codebook))
-    if precision == "bf16" and not book.features.weights:
-        raise UserError(f"The features of {codebook} come from no model, and are always fp32. Leave out --precision.")
+    book.features.require_precision(precision)
     label = book.labeller(one_device(device), precision)
     for utterance, ids in inputs.named(label(inputs.clips(book.features.input_spec)), title_unless_printing("units")):
         yield utterance.result(units=(ids.unique_consecutive() if collapse else ids).tolist())

@@ -11,6 +11,7 @@ import torch
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import MOUTH_SIZE, VIDEO_RATE, count_frames
 from hubert_lightning.media.audio import resampled_blocks
+from hubert_lightning.media.decoder_base import bad_file
 from hubert_lightning.media.decoders import BadAudio, open_decoder
 from hubert_lightning.media.pictures import BadVideo, moving_stream, open_container, open_pictures
 from hubert_lightning.media.video import media_streams, read_mouths, stream_mouths
@@ -33,7 +34,7 @@ def read_record(record: Record, root: Path, input_spec: InputSpec, needs_both: b
             yield _stretch_of_video(record, root, np.concatenate(list(audio)), needs_both or not input_spec.hears)
     except (BadAudio, OSError) as error:
         part = f" ({record.id})" if record.start is not None or record.span or record.cell else ""
-        raise UserError(f"{path}{part}: {error}. Check the file, or leave it out.") from None
+        raise bad_file(f"{path}{part}", error) from None
 
 
 def _audio(record: Record, root: Path) -> Iterator[np.ndarray]:

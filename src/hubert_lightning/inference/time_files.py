@@ -9,7 +9,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SHORT_RATE
 from hubert_lightning.inference.options import require_new
 from hubert_lightning.inference.utterances import Utterances
-from hubert_lightning.prepare.sources.record import is_audio
+from hubert_lightning.prepare.sources.record import without_audio_suffix
 from hubert_lightning.system.files import atomic_write
 
 SILENCE = "SIL"  # what `--phones` calls an empty interval of a TextGrid
@@ -90,7 +90,7 @@ def _with_gaps(intervals: list[Interval], length: int, label: str) -> list[Inter
 
 def _textgrid_name(id_: str) -> Path:
     """Where files share a name, their ids are paths. Those become folders, and none leads out of OUT."""
-    name = id_.rpartition(".")[0] if is_audio(id_) else id_
+    name = without_audio_suffix(id_)
     return Path(*(part for part in PurePosixPath(f"{name}.TextGrid").parts if part.strip("/") and part != ".."))
 
 

@@ -96,7 +96,7 @@ class ReplayedLayers:
         spare_utterances = len(self._spare_ends) - len(frames.lengths)
         if frames.longest > self.longest or not 0 <= self.rows - len(frames.index) <= spare_utterances * self.longest:
             return False
-        hooked = any(each._forward_hooks or each._forward_pre_hooks or each._backward_hooks for each in self._modules)
+        hooked = any(map(torch_internals.has_hooks, self._modules))
         return not hooked and [module.training for module in self._modules] == self._modes
 
     def outputs(self, x: Tensor, frames: Frames, kept: Tensor) -> Iterator[Tensor]:

@@ -5,6 +5,8 @@ from typing import Literal, TypeVar
 
 import torch
 
+from hubert_lightning.kernels import torch_internals
+
 Precision = Literal["auto", "bf16", "fp32"]
 Network = TypeVar("Network", bound=torch.nn.Module)
 
@@ -12,7 +14,7 @@ Network = TypeVar("Network", bound=torch.nn.Module)
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and torch_internals.cpu_has_bf16()
 
 
 def uses_bf16(device: torch.device, precision: Precision) -> bool:

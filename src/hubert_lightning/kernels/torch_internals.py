@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # One launch for a whole list of tensors.
 zero_all, multiplied_all = torch._foreach_zero_, torch._foreach_mul
@@ -15,8 +15,16 @@ softmax_gradient = torch.ops.aten._softmax_backward_data
 unsafe_view = torch.ops.aten._unsafe_view  # a view that autograd and the compiler take for a tensor of its own
 
 
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def onednn_has_bf16() -> bool:
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def end_allocating_to(pool: Any) -> None:

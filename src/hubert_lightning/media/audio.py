@@ -8,8 +8,8 @@ import numpy as np
 import soundfile
 import soxr
 
-from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE, WINDOW
+from hubert_lightning.media.decoder_base import bad_file
 from hubert_lightning.media.decoders import BadAudio, Decoder, open_decoder
 
 FULL_SCALE = 1 << 15
@@ -29,7 +29,7 @@ def stream_audio(path: Path, start: float = 0.0, end: float | None = None) -> It
         with open_decoder(Path(path)) as decoder:
             yield from resampled_blocks(decoder, start, end)
     except BadAudio as error:
-        raise UserError(f"{path}: {error}. Check the file, or leave it out.") from None
+        raise bad_file(path, error) from None
 
 
 def resampled_blocks(decoder: Decoder, start: float = 0.0, end: float | None = None) -> Iterator[np.ndarray]:

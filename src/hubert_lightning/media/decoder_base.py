@@ -1,18 +1,28 @@
 """What every audio decoder takes and gives, and how it fails."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
+from hubert_lightning.errors import UserError
 from hubert_lightning.media.channels import Mixer
 
 
 class BadAudio(Exception):
     """The message says what is wrong, and reads well after the file's name and a colon."""
+
+
+def bad_file(name: object, fault: Exception) -> UserError:
+    return UserError(f"{name}: {fault}. Check the file, or leave it out.")
+
+
+def open_bytes(source: Path | bytes) -> IO[bytes]:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
 
 
 class Track(NamedTuple):
@@ -32,6 +42,8 @@ class Decoder(ABC):
     """From the header; 0 if it does not say. Of joined files, it may be the first one's."""
     length_is_stated: bool
     """Whether `seconds` is more than a guess."""
+    is_stored_format: bool = False
+    """Whether the file is 16 kHz mono FLAC, as a corpus holds it."""
     lost_seconds: float = 0.0
     """How much of what has been read could not be decoded. Silence stands for it, so that later times hold."""
     channels: tuple[int, ...] = ()

@@ -16,7 +16,7 @@ import soundfile
 import soxr
 
 from hubert_lightning.frames import SAMPLE_RATE
-from hubert_lightning.media.decoder_base import BadAudio, Decoder, Track
+from hubert_lightning.media.decoder_base import BadAudio, Decoder, Track, open_bytes
 from hubert_lightning.media.ffmpeg import MISSING_SHARE, FFmpegDecoder
 from hubert_lightning.media.joins import XING_HEADER, Contents, find_parts, tag_size, unlisted_bytes
 from hubert_lightning.media.shorten import HEADER_BYTES, ShortenDecoder, is_shortened
@@ -42,6 +42,7 @@ class SndfileDecoder(Decoder):
     def __init__(self, source: Path | bytes, file: soundfile.SoundFile, head: bytes) -> None:
         self.source, self.file = source, file
         self.rate, self.num_channels, self.seconds = file.samplerate, file.channels, file.frames / file.samplerate
+        self.is_stored_format = (file.format, self.rate, file.channels) == ("FLAC", SAMPLE_RATE, 1)
         # libsndfile reads a cut file as a shorter one, and says so only in its log.
         sizes = re.search(r"(?:data|riff|SSND|Data Size) *: (\d+) \(should be (\d+)\)", file.extra_info)
         stated, found = map(int, sizes.groups()) if sizes else (0, 0)
@@ -65,8 +66,7 @@ class SndfileDecoder(Decoder):
             for block in self._sound_blocks(first):
                 first += len(block)
                 yield block
-        is_stored_format = (self.file.format, self.rate, self.file.channels) == ("FLAC", SAMPLE_RATE, 1)
-        may_be_copied = is_stored_format and self.seconds <= COPIED_SECONDS
+        may_be_copied = self.is_stored_format and self.seconds <= COPIED_SECONDS
         if parts := _parts_of(self.source):
             if may_be_copied:
                 raise BadAudio(f"joined (it is {len(parts)} FLAC files end to end; give each as a file of its own)")
@@ -112,7 +112,7 @@ class SndfileDecoder(Decoder):
 
     def _damaged_blocks(self, first: int) -> Iterator[np.ndarray]:
         with ExitStack() as stack, _ffmpeg_faults():
-            rest = FFmpegDecoder(stack.enter_context(_open(self.source)), stack, length_is_stated=True)
+            rest = FFmpegDecoder(stack.enter_context(open_bytes(self.source)), stack, length_is_stated=True)
             rest.channels = self.channels
             yield from _taken_over(self, rest, first)
 
@@ -145,7 +145,7 @@ def open_decoder(source: Path | bytes | Track) -> Iterator[Decoder]:
 def _open_file(source: Path | bytes) -> Iterator[Decoder]:
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(_open(source))
+            file = stack.enter_context(open_bytes(source))
             head = file.read(HEADER_BYTES)
             if not head:
                 raise BadAudio("empty")
@@ -205,10 +205,6 @@ def _taken_over(whole: Decoder, part: Decoder, first: int) -> Iterator[np.ndarra
 def _parts_of(source: Path | bytes) -> list[slice]:
     with _contents(source) as data:
         return find_parts(data)
-
-
-def _open(source: Path | bytes) -> IO[bytes]:
-    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
 
 
 @contextmanager

@@ -22,13 +22,18 @@ CLOCK_JUMP_SECONDS = 10  # in an MPEG stream, a longer step is a new clock and n
 UNTIMED_FORMATS = ("mp3", "aac", "ac3", "eac3")  # FFmpeg counts their frames, and misses destroyed ones
 
 
+def open_with_ffmpeg(file: IO[bytes]) -> "av.container.InputContainer":
+    """With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses."""
+    import av
+
+    return av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+
+
 class FFmpegDecoder(Decoder):
     def __init__(self, file: IO[bytes], stack: ExitStack, length_is_stated: bool = False) -> None:
         import av
 
-        # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
-        options = {"protocol_whitelist": "none"}
-        self.container = stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="ignore"))
+        self.container = stack.enter_context(open_with_ffmpeg(file))
         if not self.container.streams.audio or not self.container.streams.audio[0].codec_context:
             raise BadAudio("unreadable (it has no audio track)")
         self.stream = stream = self.container.streams.audio[0]

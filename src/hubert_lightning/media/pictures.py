@@ -1,6 +1,5 @@
 """A file's moving pictures, upright and with square pixels, sampled 25 times a second by their timestamps."""
 
-import io
 import math
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -12,7 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from hubert_lightning.frames import VIDEO_RATE
+from hubert_lightning.media.decoder_base import open_bytes
 from hubert_lightning.media.decoders import BadAudio
+from hubert_lightning.media.ffmpeg import open_with_ffmpeg
 
 if TYPE_CHECKING:
     import av
@@ -42,9 +43,7 @@ def open_container(source: Path | bytes) -> Iterator["av.container.InputContaine
 
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(source.open("rb")) if isinstance(source, Path) else io.BytesIO(source)
-            options = {"protocol_whitelist": "none"}  # a playlist must not open other files or addresses
-            container = stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="ignore"))
+            container = stack.enter_context(open_with_ffmpeg(stack.enter_context(open_bytes(source))))
         except (av.FFmpegError, OSError, ValueError) as error:
             raise BadVideo(f"unreadable video ({getattr(error, 'strerror', error)})") from None
         yield container

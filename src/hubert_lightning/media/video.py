@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hubert_lightning.errors import UserError
 from hubert_lightning.frames import MOUTH_SIZE, VIDEO_RATE
+from hubert_lightning.media.decoder_base import bad_file
 from hubert_lightning.media.decoders import BadAudio, open_decoder
 from hubert_lightning.media.pictures import (
     SLACK_SECONDS,
@@ -37,7 +37,7 @@ def media_streams(path: Path) -> tuple[bool, bool]:
         with open_decoder(Path(path)):
             return True, False
     except BadAudio as error:
-        raise UserError(f"{path}: {error}. Check the file, or leave it out.") from None
+        raise bad_file(path, error) from None
 
 
 def stream_mouths(path: Path) -> Iterator[np.ndarray]:
@@ -48,7 +48,7 @@ def stream_mouths(path: Path) -> Iterator[np.ndarray]:
             while block := list(islice(mouths, BLOCK_FRAMES)):
                 yield np.stack(block)
     except BadVideo as error:
-        raise UserError(f"{path}: {error}. Check the file, or leave it out.") from None
+        raise bad_file(path, error) from None
 
 
 def read_mouths(pictures: Pictures, start: float, num_frames: int, to_end: bool) -> np.ndarray:

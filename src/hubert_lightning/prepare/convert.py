@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames
 from hubert_lightning.media.audio import TooShort, encode_flac, resampled_blocks
 from hubert_lightning.media.decoder_base import BadAudio, Decoder, Track
-from hubert_lightning.media.decoders import SndfileDecoder, open_decoder
+from hubert_lightning.media.decoders import open_decoder
 from hubert_lightning.media.pictures import BadVideo, open_pictures
 from hubert_lightning.media.speech import speech_stretches
 from hubert_lightning.media.video import read_mouths
@@ -180,7 +180,8 @@ class Converter:
             if decoder.seconds > MAX_RECORDING_HOURS * 3600:
                 raise BadAudio(f"too long (over {MAX_RECORDING_HOURS} hours; split the file)")
             blocks = _noting_gaps(resampled_blocks(decoder, start, end), decoder, record, whole, tally.gaps)
-            may_be_copied = _is_stored_format(decoder, record) and (whole or not self.speech_only)
+            is_whole_file = record.start is None and not decoder.end
+            may_be_copied = decoder.is_stored_format and is_whole_file and (whole or not self.speech_only)
             if may_be_copied and decoder.seconds <= longest:
                 num_samples = sum(map(len, blocks))
                 flac = source.file if isinstance(source.file, bytes) else source.file.read_bytes()
@@ -196,15 +197,10 @@ class Converter:
             if self.speech_only and not whole:
                 yield from self._speech(blocks, entry, start, end is None, tally)
                 return
-            pieces = cut_at_pauses(blocks, round(longest * SAMPLE_RATE))
-            first, second = next(pieces), next(pieces, None)
-            if second is None and entry.num_sections == 1:
-                yield Piece(record.id, encode_flac(first), len(first), start, end is None)
-                return
-            for piece, following in pairwise(chain([first], [] if second is None else [second], pieces, [None])):
-                assert piece is not None
-                is_last = following is None and end is None
-                yield Piece(piece_id(record.id, start), encode_flac(piece), len(piece), start, is_last)
+            for number, (piece, is_last) in enumerate(_cut(blocks, longest)):
+                is_uncut = number == 0 and is_last and entry.num_sections == 1
+                id_ = record.id if is_uncut else piece_id(record.id, start)
+                yield Piece(id_, encode_flac(piece), len(piece), start, is_last and end is None)
                 start += len(piece) / SAMPLE_RATE
 
     def _speech(
@@ -220,11 +216,8 @@ class Converter:
         record, is_whole_record, has_speech = entry.record, entry.num_sections == 1, False
         for first, stretch, is_last in speech_stretches(counted()):
             has_speech = True
-            for piece, following in pairwise(
-                chain(cut_at_pauses(stretch, round(self.max_seconds * SAMPLE_RATE)), [None])
-            ):
-                assert piece is not None
-                in_file, reaches_end = start + first / SAMPLE_RATE, is_last and following is None
+            for piece, ends_stretch in _cut(stretch, self.max_seconds):
+                in_file, reaches_end = start + first / SAMPLE_RATE, is_last and ends_stretch
                 in_record = in_file - (record.start or 0.0)
                 id_ = stretch_id(record.id, in_record, in_record + len(piece) / SAMPLE_RATE)
                 if is_whole_record and first == 0 and reaches_end:
@@ -234,6 +227,16 @@ class Converter:
                 first += len(piece)
         if is_whole_record and not has_speech:
             raise NoSpeech
+
+
+def _cut(blocks: Iterator[np.ndarray], max_seconds: float) -> Iterator[tuple[np.ndarray, bool]]:
+    """Each piece, and whether it is the last."""
+    pieces = cut_at_pauses(blocks, round(max_seconds * SAMPLE_RATE))
+    piece = next(pieces)
+    for following in pieces:
+        yield piece, False
+        piece = following
+    yield piece, True
 
 
 def _noting_gaps(
@@ -248,12 +251,6 @@ def _noting_gaps(
             raise BadAudio(f"damaged ({lost:.2f} s cannot be decoded, so its transcript or units would not match)")
         reason = f"damaged in places ({lost:.2f} s cannot be decoded, and the rest is kept)"
         gaps.append({"id": record.id, "path": record.path, "reason": reason, "seconds": lost})
-
-
-def _is_stored_format(decoder: Decoder, record: Record) -> bool:
-    if not isinstance(decoder, SndfileDecoder) or record.start is not None or decoder.end:
-        return False
-    return (decoder.file.format, decoder.rate, decoder.file.channels) == ("FLAC", SAMPLE_RATE, 1)
 
 
 def _border(source: Track, seconds: float, entry: Entry, section: int) -> float | None:

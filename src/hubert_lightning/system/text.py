@@ -51,6 +51,11 @@ def read_keyed_lines(path: Path) -> dict[str, str]:
     return values
 
 
+def split_fields(line: str, separator: str | None) -> list[str]:
+    """Without the spaces and quotes that a spreadsheet adds. A field that is nothing else stays as it is."""
+    return [field.strip().strip('"') or field for field in line.split(separator)]
+
+
 def parse_times(start: str | None, end: str | None) -> tuple[float, float | None]:
     """Raises a ValueError whose message completes "line N ..."."""
     first, last = parse_seconds(start) if start else 0.0, parse_seconds(end) if end else None

@@ -97,6 +97,10 @@ def is_audio(name: str) -> bool:
     return "." in name and name.rpartition(".")[2].lower() in AUDIO_SUFFIXES
 
 
+def without_audio_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if is_audio(name) else name
+
+
 def is_litter(name: str) -> bool:
     """Hidden files, and what operating systems and storage boxes leave behind."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")

@@ -62,6 +62,10 @@ class Features(ABC):
     def weights(self) -> dict[str, Tensor]:
         return {}
 
+    def require_precision(self, precision: Precision) -> None:
+        if precision == "bf16" and not self.weights:
+            raise UserError("These features come from no model, and are always fp32. Leave out --precision.")
+
     def raw_extractor(self, device: torch.device, precision: Precision) -> Extractor:
         def compute(pack: Pack) -> Tensor:
             with torch.no_grad():
