@@ -1,6 +1,5 @@
 """What ABX compares at each frame: a model's layers, plain features, or a codebook's units."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.frontends.filterbank import standardize
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.windows import Recordings, Rows, map_packs
+from hubert_lightning.system.host_memory import host_bytes
 from hubert_lightning.units.codebook import Codebook, is_safetensors, nearest
 from hubert_lightning.units.features import BUILT_IN, open_features
 
@@ -39,15 +39,12 @@ class Compared:
 
     def passes(self, num_frames: int, device: torch.device) -> list[slice]:
         """As many layers at a time as the device can hold. Each further pass encodes the audio again."""
-        if device.type == "cuda":
-            available = memory.free_bytes(device)
-        else:
-            available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        available = memory.free_bytes(device) if device.type == "cuda" else host_bytes()
         needed = 4 * num_frames * (self.width or 2)
         if needed > 2 * MEMORY_SHARE * available:
             raise UserError(
-                f"One layer's features for these items take {needed / 1e9:.0f} GB, and the {device.type} has "
-                f"{available / 1e9:.0f}. Give phone times or items for less audio."
+                f"One layer's features for these items take {needed / 1e9:.0f} GB, and this process may use "
+                f"{available / 1e9:.0f} on the {device.type}. Give phone times or items for less audio."
             )
         size = max(1, int(MEMORY_SHARE * available / needed))
         return [slice(first, first + size) for first in range(0, len(self.layers), size)]

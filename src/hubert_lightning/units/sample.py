@@ -1,6 +1,5 @@
 """Drawing the frames to cluster."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from hubert_lightning.kernels import memory, switch
 from hubert_lightning.kernels.frames import places_in_runs
 from hubert_lightning.kernels.precision import Precision
 from hubert_lightning.models.clip import Clip
+from hubert_lightning.system.host_memory import host_bytes
 from hubert_lightning.system.progress import Progress
 from hubert_lightning.system.transfer import send
 from hubert_lightning.units.codebook import require_finite
@@ -95,9 +95,10 @@ def _room_for(rows: int, width: int, device: torch.device) -> Tensor:
     needed = 4 * rows * width
     if switch.is_gpu(device) and needed + WORKING_BYTES < memory.free_bytes(device):
         return torch.empty(rows, width, device=device)
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    host = host_bytes()
     if needed > 0.8 * host:
         raise UserError(
-            f"The sample takes {needed / 1e9:.0f} GB, and this machine has {host / 1e9:.0f}. Lower --sample."
+            f"The sample takes {needed / 1e9:.0f} GB, and this process may use {host / 1e9:.0f}. "
+            "Lower --sample, or give the job more memory."
         )
     return torch.empty(rows, width)
