@@ -163,6 +163,8 @@ class Encoder(nn.Module):
 
         `waveforms` is (utterances, samples) at 16 kHz, on any device, and `lengths` counts each one's real samples.
         """
+        if not waveforms.is_floating_point():  # whole numbers would be heard thousands of times too loud
+            raise UserError(f"The waveforms have type {waveforms.dtype}. Give floats from -1 to 1.")
         pack = pack_padded(waveforms.to(self.mask_vector), lengths, self.input_spec)
         last, states = self.all_states(pack)
         last, *states = pad_frames(torch.stack([last, *states]), pack.frames)

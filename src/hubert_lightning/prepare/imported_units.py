@@ -75,7 +75,7 @@ def _count_units(path: Path) -> int:
     """From the dictionary, or else from all the splits together, so that each split gets the same count."""
     dictionary = path.with_name("dict.km.txt")
     if not dictionary.exists():
-        splits = path.parent.glob("[!.]*.km")
+        splits = {path, *path.parent.glob("[!.]*.km")}  # its own extension may be in capitals
         return 1 + max(int(units.max(initial=0)) for split in splits for _, units in _read_units(split))
     symbols = list(read_keyed_lines(dictionary))
     if not symbols or not all(symbol.isdecimal() and int(symbol) < MAX_UNITS for symbol in symbols):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from hubert_lightning.corpus.corpus import Corpus, Utterance
+from hubert_lightning.errors import UserError
 from hubert_lightning.kernels import switch
 from hubert_lightning.system.workers import usable_cores
 
@@ -23,6 +24,8 @@ def read_ahead(
 
     The decoder releases the GIL, and a fork could hang after FAISS.
     """
+    if threads < 0:
+        raise UserError(f"workers is {threads}. Give 0 or more, or leave it out.")
     jobs = _jobs(corpus, runs, video)
     if threads == 0:
         yield from chain.from_iterable(jobs)

@@ -102,6 +102,8 @@ def _records(path: Path, rows: Iterator[tuple[int, list[str]]], texts: Iterator[
         text = next(texts) if texts else ""
         # AV-HuBERT's rows are id, video, audio, frames and samples.
         audio, id_ = (cells[2], cells[0]) if len(cells) == 5 else (cells[0], stem(cells[0]))
+        if not audio:
+            raise line_error(path, number, "names no audio file. Give one, or remove the line.")
         span = None
         archive, *place = audio.rsplit(":", 2)
         if archive.lower().endswith(".zip") and len(place) == 2 and all(part.isdecimal() for part in place):
