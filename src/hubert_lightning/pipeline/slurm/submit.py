@@ -77,7 +77,7 @@ def _queue(run: Run, job: Job, entries: list[QueueEntry], after: list[Queued]) -
         slurm.call("scancel", present.id)
     (run.notes(job.stage) / ERROR_FILE).unlink(missing_ok=True)
     (run.notes(job.stage) / JOB_FILE).touch()
-    options = [f"--dependency={dependency}", "--kill-on-invalid-dep=yes"] if after else []
+    options = ["--kill-on-invalid-dep=yes", *([f"--dependency={dependency}"] if after else [])]
     number = slurm.sbatch(job.path, "--parsable", f"--chdir={run.folder}", *options).split(";")[0]
     write_text(run.notes(job.stage) / JOB_FILE, number)
     return [Queued(number, is_new=True)]
