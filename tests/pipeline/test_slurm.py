@@ -189,7 +189,7 @@ def test_three_arms_on_one_label_set_train_at_once_and_a_fourth_fails_alone(arms
         hubert("stage", "run", *stage)
     meet = {"class_path": "job_spies.Meet", "init_args": {"folder": str(Path("met").absolute()), "count": 3}}
     meeting = f"--trainer.callbacks={json.dumps([meet])}"
-    hubert(*arms, meeting)
+    hubert(*arms, meeting, "--scored.x=null", "--sweep.model=bad")  # Slurm takes a minute to cancel an array
     other = ["run", "one.yaml", "--targets", "run/round1", "--out", "other", "--model.learning_rate=1e-3", meeting]
     assert "add --slurm to queue behind it" in refusal(*other)
     waiting, _ = hubert(*other, "--slurm", "site.yaml", "--json").json
@@ -210,7 +210,7 @@ def test_three_arms_on_one_label_set_train_at_once_and_a_fourth_fails_alone(arms
     }
     assert rows["bad.train"]["state"] == "failed"
     cancelled = {name: row["cause"] for name, row in rows.items() if row["state"] == "cancelled"}
-    assert cancelled == dict.fromkeys(["x.cluster", "x.label", "x.evaluate"], "It needs bad.train, which failed.")
+    assert cancelled == {"sweep": "It needs bad.train, which failed."}
 
 
 def test_one_arm_is_submitted_again_while_the_others_keep_their_jobs(arms):

@@ -14,8 +14,13 @@ from hubert_lightning.runs.lenders import run_holding
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.units.codebook import read_header
 
-LABEL_PATTERNS = ("labels.json", "*/labels.json", "*/labels/labels.json", "labels/*/labels.json")
-LABEL_PATTERNS += ("units*/labels/*/labels.json",)  # a round that has been set aside
+LABEL_PATTERNS = (
+    "labels.json",
+    "*/labels.json",
+    "*/labels/labels.json",  # corpora with imported units
+    "labels/*/labels.json",
+    "units*/labels/*/labels.json",  # a round that has been set aside
+)
 SPARE_FRAMES = 2  # by which an utterance's labels may differ from its frames
 
 

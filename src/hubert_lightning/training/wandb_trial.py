@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -84,7 +85,8 @@ class _Attached(WandbRun):
         if "WANDB_SERVICE" in os.environ:  # or else the trial has no wandb
             import wandb
 
-            self.run = in_thread(lambda: wandb.attach(run_id=trial_id())).result(START_SECONDS)
+            attach = partial(wandb.attach, run_id=trial_id())  # type: ignore[attr-defined]
+            self.run = in_thread(attach).result(START_SECONDS)
             self._begin_sending(mode)
 
     def finish(self, status: str) -> None:
