@@ -13,4 +13,5 @@ rounds:
     targets: {features: round4, layer: 12, clusters: 2000}
     data: {masking: inputs}
 finetune:
+  preset: auto-decoder
   model: {streams: lips}

@@ -5,4 +5,5 @@ rounds:
     targets: {features: teacher, layer: 12, clusters: 2000}
     data: {masking: inputs}
 finetune:
+  preset: auto-decoder
   model: {streams: lips}

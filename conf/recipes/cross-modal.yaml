@@ -15,4 +15,4 @@ rounds:
     targets: audio2
   visual3:
     targets: {features: audio2, layer: 9, clusters: 500}
-finetune: {preset: auto}
+finetune: {preset: auto-decoder}

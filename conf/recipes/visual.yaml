@@ -5,4 +5,4 @@ rounds:
     targets: {features: hog, clusters: 100, sample: 4}
   round2:
     targets: {features: round1, layer: 9, clusters: 100}
-finetune: {preset: auto}
+finetune: {preset: auto-decoder}

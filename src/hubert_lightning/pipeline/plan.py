@@ -184,9 +184,10 @@ class Plan:
                 raise UserError(f"Fine-tuning needs transcripts, and the {each.name} source has none. Add them to it.")
         start = finetuning.model.get("init_from", self.models.last)
         preset = finetuning.preset
-        if preset == "auto":
+        if preset in ("auto", "auto-decoder"):
             hours = sum(each.seconds for each in train) / 3600
-            preset = _nearest_preset(hours, self.models.find_encoder(start)[1] if start else EncoderConfig())
+            encoder = self.models.find_encoder(start)[1] if start else EncoderConfig()
+            preset = _nearest_preset(hours, encoder, decoder=preset != "auto" or finetuning.task == "decoder")
         own = {section: getattr(finetuning, section) for section in FIT_SECTIONS}
         path = find_settings(preset, ["finetune"])
         fit = merged({"task": "ctc"}, read_settings(path), self.free_settings(), own, {"model": {"init_from": start}})
@@ -203,7 +204,8 @@ class Plan:
         return free
 
 
-def _nearest_preset(hours: float, encoder: EncoderConfig) -> str:
-    presets = LIP_PRESET_HOURS if encoder.has_resnet else PRESET_HOURS
+def _nearest_preset(hours: float, encoder: EncoderConfig, decoder: bool) -> str:
+    presets = LIP_PRESET_HOURS if encoder.has_resnet or decoder else PRESET_HOURS
     nearest = min(presets, key=lambda name: abs(math.log(presets[name] / hours)))
-    return f"large-{nearest}" if encoder.width > EncoderConfig.width and not encoder.has_resnet else nearest
+    is_large = encoder.width > EncoderConfig.width and (decoder or not encoder.has_resnet)
+    return ("large-" if is_large else "") + nearest + ("-decoder" if decoder else "")

@@ -101,7 +101,7 @@ class Round:
 @dataclass(frozen=True)
 class Finetuning:
     preset: str = "auto"
-    """A name in conf/finetune or a file. `auto` goes by the hours of audio and the model's size."""
+    """A name in conf/finetune or a file. `auto` and `auto-decoder` go by the hours and the model's size."""
     task: str | None = None
     """By default the preset's, which is ctc unless it says otherwise."""
     train: str | None = None

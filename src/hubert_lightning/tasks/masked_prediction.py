@@ -120,10 +120,12 @@ class MaskedPrediction(SelfSupervised):
         if not (metrics and self.should_have_learned):
             return
         accuracy, guessing = metrics["masked_accuracy"], metrics["commonest_unit_accuracy"]
-        if metrics["predicted_entropy_bits"] < COLLAPSED_BITS and accuracy < guessing + 0.01:
+        collapsed = metrics["predicted_entropy_bits"] < COLLAPSED_BITS and accuracy < guessing + 0.01
+        if collapsed or accuracy < guessing / 2:
+            fault = "predicts nearly always the same unit" if collapsed else "does far worse than guessing"
             raise UserError(
-                f"Training has failed: after {self.global_step} updates the model predicts nearly always the same "
-                f"unit. It is right for {accuracy:.1%} of masked frames, and the commonest unit for {guessing:.1%}. "
+                f"Training has failed: after {self.global_step} updates the model {fault}. "
+                f"It is right for {accuracy:.1%} of masked frames, and the commonest unit for {guessing:.1%}. "
                 f"Train again with a lower model.learning_rate or more trainer.max_steps, {self.afresh}."
             )
 
