@@ -23,6 +23,8 @@ import hubert_lightning
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.media.audio import encode_flac
 from hubert_lightning.media.video import stream_mouths
+from hubert_lightning.runs.stages import Run
+from hubert_lightning.settings.reading import find_settings, read_settings
 
 DATA = {"batch_seconds": 4, "pack_seconds": 4}
 RECIPE = {
@@ -127,6 +129,29 @@ def test_a_missing_stream_is_named(finished, example, speech, tones, tmp_path):
     sources = ["--train", run / "corpus/train", "--valid", run / "corpus/valid", "--out", tmp_path / "asr"]
     assert "cannot use audio" in refusal("finetune", run / "visual", *sources, "--model.streams=audio")
     assert "front end" in refusal("export", run, tmp_path / "export", "--format=transformers")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "task", "steps"),
+    [
+        *((name, [], "decoder", 30_000) for name in ("visual", "cross-modal", "av-base")),
+        ("av-large", ["--rounds.round5.targets.layer=1"], "decoder", 18_000),
+        ("visual", ["--finetune.preset=auto"], "ctc", 30_000),
+    ],
+)
+def test_the_paper_size_recipes_end_with_the_decoder(finished, tmp_path, recipe, options, task, steps):
+    run = finished[0]
+    sources = ["--train", run / "corpus/train", "--valid", run / "corpus/valid", "--out", tmp_path]
+    teacher = ["--teacher", run / "both"] if recipe == "av-large" else []
+    few = ["--data.min_seconds=0", *(f"--rounds.{name}.targets.clusters=4" for name in rounds_with_units(recipe))]
+    hubert("run", recipe, *sources, *teacher, *few, *options, "--dry-run")
+    stage = Run.open(tmp_path).stage("finetune")
+    assert (stage.task, stage.settings["trainer"]["max_steps"]) == (task, steps)
+
+
+def rounds_with_units(recipe):
+    rounds = read_settings(find_settings(recipe, ["recipes"]))["rounds"]
+    return [name for name, each in rounds.items() if isinstance(each["targets"], dict)]
 
 
 def test_two_ranks_resume_exactly_with_packs_that_have_no_video(finished, tmp_path):

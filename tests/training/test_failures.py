@@ -12,6 +12,8 @@ from lightning import Callback
 from support import TINY_RECIPE, assert_same_weights, fit_arguments, hubert, hubert_process, refusal, spy
 
 from hubert_lightning.data import loaders
+from hubert_lightning.tasks import self_supervised
+from hubert_lightning.tasks.masked_prediction import MaskedPrediction
 from hubert_lightning.training.checkpoints import saved_checkpoints
 from hubert_lightning.training.tracking import read_metrics
 
@@ -97,6 +99,19 @@ def test_a_collapsed_model_is_not_passed_off_as_finished(tones, tmp_path, valida
     assert "nearly always the same unit" in message and "in a new trainer.default_root_dir" in message
     assert not (tmp_path / "model.ckpt").exists()
     hubert(*fit_arguments(data, tmp_path / "smoke", settings), "--trainer.max_steps=5")
+
+
+def test_a_model_that_has_diverged_is_stopped_though_it_predicts_many_units(tones, tmp_path, monkeypatch):
+    scores = {
+        "masked_accuracy": 0.002,
+        "commonest_unit_accuracy": 0.007,
+        "predicted_entropy_bits": 5.5,
+    }  # of a real one
+    metrics = MaskedPrediction.metrics
+    monkeypatch.setattr(MaskedPrediction, "metrics", lambda *given: metrics(*given) | scores)
+    monkeypatch.setattr(self_supervised, "SMOKE_STEPS", 4)
+    assert "far worse than guessing" in refusal(*fit_arguments(tones, tmp_path))
+    assert not (tmp_path / "model.ckpt").exists()
 
 
 def test_a_collapsed_round_feeds_no_other_and_the_remedy_works(tones, tmp_path):

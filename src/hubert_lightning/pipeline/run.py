@@ -169,7 +169,8 @@ def finetune(
         valid: The same for validation.
         out: The run's folder.
         preset: A YAML file, or the name of one that ships, such as 10h, or quick for a CPU. A wrong name lists them
-            all. `auto` goes by the hours of audio and the kind and size of the model.
+            all. `auto` goes by the hours of audio and the kind and size of the model, and so does `auto-decoder`,
+            which trains an attention decoder in place of a CTC head.
         slurm: A site, as a YAML file or a name.
         dry_run: Check everything and estimate the cost, but start nothing.
         overrides: Nested settings.
