@@ -2,8 +2,9 @@
 
 python benchmarks/commands.py SPEECH [--only "[score, align]"]
 
-SPEECH has train/ and valid/ in LibriSpeech's layout, with train.phones.ctm and valid.phones.ctm. The model is `online-small`
-after a few updates. It is so small that whatever a command adds to encoding shows, and `transcribe` is the floor.
+SPEECH has train/ and valid/ in LibriSpeech's layout, with train.phones.ctm and valid.phones.ctm. The model is
+`online-small` after a few updates. It is so small that whatever a command adds to encoding shows, and `transcribe` is
+the floor.
 """
 
 import json
@@ -20,9 +21,8 @@ COMMANDS = {
     "abx": "abx {asr} {source} --phones {phones} --layer 8",
     "abx, any context": "abx {asr} {source} --phones {phones} --layer 8 --context any",
     "sweep": "sweep {asr} {corpus}",
-    "probe": "probe {asr} --task asr --preset quick --train {corpus} --valid {valid} --out {out} --trainer.max_steps={steps}",
-    "prepare": "prepare {source} {out}",
-    "prepare --speech-only": "prepare {source} {out} --speech-only",
+    "probe": "probe {asr} --task asr --preset quick --train {corpus} --valid {valid} --out {out}"
+    " --trainer.max_steps={steps}",
     "compare": "compare {asr} {online} --out {out}.html",
     "export": "export {asr} {out}",
     "export-codebook": "export-codebook {online} {out}.safetensors --layer 8",
@@ -53,7 +53,7 @@ def main(speech: Path, only: tuple[str, ...] = tuple(COMMANDS), folder: Path | N
                 try:
                     _, seconds, peak = run(*HUBERT, *words)
                     results.append(f"{size} {seconds:.1f} s in {peak / 2**20:,.0f} MiB")
-                except RuntimeError:  # ABX finds no triplet in one file
+                except RuntimeError:  # a sweep needs two utterances
                     results.append(f"{size} refused")
             print(f"{name}: {'; '.join(results)}", flush=True)
 

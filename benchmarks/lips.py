@@ -1,7 +1,7 @@
 """Learning from lips.
 
 python benchmarks/lips.py features CORPUS LABELS
-python benchmarks/lips.py finetune TRAIN VALID OUT [--model MODEL] [--steps N]
+python benchmarks/lips.py finetune TRAIN VALID OUT [--model MODEL] [--steps N] [--preset lips-small-decoder]
 python benchmarks/lips.py noise MODEL CORPUS
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 import skimage.feature
 import torch
 from jsonargparse import auto_cli
-from timing import HUBERT, run, timed
+from timing import HUBERT, hubert_json, run, timed
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.units import UnitData
@@ -49,16 +49,18 @@ def features(corpus: str, labels: str, clips: int = 40, packs: int = 40) -> None
     print(f"The loader: {frames / (time.perf_counter() - start):,.0f} frames/s")
 
 
-def finetune(train: str, valid: str, out: Path, model: str | None = None, steps: int | None = None) -> None:
-    """Lip-reading WER after the `lips-small` preset, from a model or else from scratch at the size `visual-small`."""
+def finetune(
+    train: str, valid: str, out: Path, model: str | None = None, steps: int | None = None, preset: str = "lips-small"
+) -> None:
+    """Lip-reading WER after a preset, from a model or else from scratch at the size `visual-small`."""
     encoder = read_settings(find_settings("visual-small", ["models"]))["model"]["encoder"]
     settings = {
         "model": {"streams": "lips"} | ({"init_from": model} if model else {"encoder": encoder}),
         "data": {"train": train, "valid": valid},
         "trainer": {"default_root_dir": str(out)} | ({"max_steps": steps} if steps else {}),
     }
-    _, seconds, _ = run(*HUBERT, "fit", "--config=lips-small", f"--config={json.dumps(settings)}")
-    print(f"{model or 'from scratch'}: WER {read_metrics(out)[-1]['valid/wer']:.1%} in {seconds:.0f} s")
+    _, seconds, _ = run(*HUBERT, "fit", f"--config={preset}", f"--config={json.dumps(settings)}")
+    print(f"{model or 'from scratch'}: WER {hubert_json('score', out, valid)['wer']:.1%} in {seconds:.0f} s")
 
 
 def noise(model: str, corpus: str, ratios_db: tuple[float, ...] = (0,), sounds: int = 6) -> None:

@@ -137,7 +137,7 @@ def test_torchaudio_recognizer_needs_its_settings(tmp_path, large):
         f"--standardize-audio={answer}",
         f"--dictionary={tmp_path}/letters",
     ]
-    call("import", *COMMANDS["import"][:2], [path, f"{tmp_path}/out.ckpt", *options])
+    call("import", import_model, COMMANDS["import"][1], [path, f"{tmp_path}/out.ckpt", *options])
     recognizer = load_recognizer(str(tmp_path / "out.ckpt"))
     assert recognizer.vocabulary.symbols == ["", " ", "B", "A", "C"]
     assert error(recognizer(Pack.of([AUDIO])), model(heard(large))[0][0].log_softmax(1)) < 1e-4

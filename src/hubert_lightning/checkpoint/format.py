@@ -15,6 +15,7 @@ from hubert_lightning.checkpoint.hub import means_the_hub
 from hubert_lightning.checkpoint.source import CtcHead, Source
 from hubert_lightning.errors import UserError
 from hubert_lightning.models.autoencoder import AutoencoderConfig, Bottleneck
+from hubert_lightning.models.blank import without_weights
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.encoder_decoder import EncoderDecoder
@@ -150,7 +151,7 @@ class OurModel(Source):
         if "decoder" not in self.description:
             return None
         encoder = self.encoder()
-        with torch.device("meta"):
+        with without_weights():
             network = EncoderDecoder.described(encoder, self.description["decoder"])
         network.load_state_dict(self._weights_under("network."), assign=True)
         return network.eval()

@@ -1,9 +1,13 @@
 """The `hubert` command. Only the module of the chosen command is imported, so that help is instant."""
 
+import gc
 import logging
 import os
+import pkgutil
 import signal
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.system.allocator import use_huge_pages
@@ -80,16 +84,26 @@ def _dispatch(name: str, arguments: list[str]) -> None:
         return
     arguments = _import_users_code(arguments)
     if name in LIGHTNING_COMMANDS:
-        from hubert_lightning.fit.lightning_cli import run_lightning
-
-        run_lightning(name, arguments)
+        _load("fit.lightning_cli:run_lightning")(name, arguments)
     elif name in COMMANDS:
         from hubert_lightning.cli.command import call
 
         target, positionals, _ = COMMANDS[name]
-        call(name, target, positionals, arguments)
+        call(name, _load(target), positionals, arguments)
     else:
         raise UserError(f"There is no command {name}. `hubert --help` lists them.")
+
+
+def _load(target: str) -> Callable[..., Any]:
+    """The libraries' objects last as long as the process. Searching them for garbage would take up to two seconds."""
+    is_fresh = "torch" not in sys.modules
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(f"hubert_lightning.{target}")
+    finally:
+        if is_fresh:
+            gc.freeze()
+        gc.enable()
 
 
 def _import_users_code(arguments: list[str]) -> list[str]:

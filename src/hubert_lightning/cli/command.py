@@ -4,7 +4,6 @@ import argparse
 import inspect
 import json
 import math
-import pkgutil
 import types
 import typing
 from collections.abc import Callable
@@ -30,9 +29,8 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def call(name: str, target: str, positionals: int, arguments: list[str]) -> None:
+def call(name: str, function: Callable[..., Any], positionals: int, arguments: list[str]) -> None:
     """Values are taken as typed, never as YAML, so a path such as `007` or `a: b` stays what it is."""
-    function = pkgutil.resolve_name(f"hubert_lightning.{target}")
     parameters = inspect.signature(function).parameters
     docstring = docstring_parser.parse(function.__doc__)
     helps = {entry.arg_name: entry.description or "" for entry in docstring.params}

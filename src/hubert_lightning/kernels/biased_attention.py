@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hubert_lightning.kernels import torch_internals
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.system.transfer import Tensors
 
@@ -25,7 +26,7 @@ class _Layout(Tensors):
     """(frames,) each frame's place among all the batches' rows."""
 
 
-@torch.compiler.disable  # compiled, it would be specialised on each list of lengths
+@torch_internals.never_compiled  # compiled, it would be specialised on each list of lengths
 def attend_with_bias(
     q: Tensor, k: Tensor, v: Tensor, frames: Frames, biases: Tensor, gates: Tensor, dropout: float
 ) -> Tensor:

@@ -32,7 +32,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropo
     return (_flash_attend if kernel == "flash" else reference.attend)(q, k, v, queries, keys, dropout)
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_when_compiled
 def attention_kernel(device: torch.device, dtype: torch.dtype, size: int) -> str:
     """The first of triton, flash and reference that covers heads of this size and passes its check."""
     if dtype != torch.bfloat16:

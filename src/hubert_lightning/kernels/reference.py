@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hubert_lightning.kernels import torch_internals
 from hubert_lightning.kernels.frames import Frames
 
 
@@ -15,7 +16,7 @@ def prelu(x: Tensor, slopes: Tensor) -> Tensor:
     return functional.prelu(x, slopes)
 
 
-@torch.compiler.disable  # compiled, the loop would be specialised on each list of lengths
+@torch_internals.never_compiled  # compiled, the loop would be specialised on each list of lengths
 def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
     outputs = []
     for utterance in zip(q.split(queries.lengths), k.split(keys.lengths), v.split(keys.lengths), strict=True):

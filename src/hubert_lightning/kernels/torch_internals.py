@@ -1,10 +1,14 @@
 """Every private name of torch's that the kernels and the optimisers use. Look here first when torch changes."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # One launch for a whole list of tensors.
 zero_all, multiplied_all = torch._foreach_zero_, torch._foreach_mul
@@ -29,6 +33,23 @@ def has_hooks(module: nn.Module) -> bool:
 
 def end_allocating_to(pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+
+
+def never_compiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would import the compiler. That takes as long as importing torch."""
+    disabled = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return (disabled if torch.compiler.is_compiling() else function)(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, likewise."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def compile_without_splitting_for_ddp() -> None:

@@ -82,7 +82,7 @@ class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig, encoder_width: int, num_pieces: int) -> None:
         super().__init__()
         self.config = config
-        self.embeddings = nn.Parameter(torch.randn(num_pieces, config.width) * config.width**-0.5)
+        self.embeddings = nn.Parameter(torch.empty(num_pieces, config.width).normal_(std=config.width**-0.5))
         """They are the output's weights too."""
         self.layers: Any = nn.ModuleList(DecoderLayer(config, encoder_width) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width)

@@ -14,6 +14,7 @@ from hubert_lightning.kernels import Linear, dropout_by_pack, residual_norm
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.kernels.precision import Precision, autocast
 from hubert_lightning.kernels.runner import LayerRunner
+from hubert_lightning.models.blank import without_weights
 from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.pack import Pack
@@ -50,7 +51,7 @@ class Encoder(nn.Module):
     @classmethod
     def from_weights(cls, config: EncoderConfig, weights: dict[str, Tensor]) -> "Encoder":
         """An encoder in evaluation mode that takes over the given tensors, with no time spent on initialising."""
-        with torch.device("meta"):
+        with without_weights():
             encoder = cls(config)
         encoder.load_state_dict(weights, assign=True)
         if any(tensor.is_meta for tensor in _tensors(encoder)):  # a user's part has some that are not stored

@@ -18,7 +18,9 @@ class PositionTerm(nn.Module):
         super().__init__()
         direction = torch.empty(width, width // groups, kernel).normal_(std=math.sqrt(4 / (kernel * width)))
         self.direction = nn.Parameter(direction)
-        self.gain = nn.Parameter(direction.norm(dim=(0, 1), keepdim=True))
+        self.gain = nn.Parameter(
+            torch.empty(1, 1, kernel) if direction.is_meta else direction.norm(dim=(0, 1), keepdim=True)
+        )
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor, frames: Frames) -> Tensor:

@@ -14,7 +14,7 @@ from hubert_lightning.kernels.frames import Frames
 MAX_SCORES = 1 << 22  # more at once would leave the cache, and malloc would map new pages each time
 
 
-@torch.compiler.disable  # compiled, the loop would be specialised on each list of lengths
+@torch_internals.never_compiled  # compiled, the loop would be specialised on each list of lengths
 def attend(q: Tensor, k: Tensor, v: Tensor, queries: Frames, keys: Frames, dropout: float) -> Tensor:
     # Training keeps every head's scores anyway.
     heads = q.shape[1] if q.requires_grad or dropout else max(1, MAX_SCORES // rounded_length(keys.longest) ** 2)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.kernels import torch_internals
 from hubert_lightning.kernels.biased_attention import attend_with_bias
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.models.config import EncoderConfig
@@ -59,7 +60,7 @@ class WavLMLayer(TransformerLayer):
         return self._residual(x, self.attention_out(attended.flatten(1)), self.attention_norm)
 
 
-@torch.compiler.disable
+@torch_internals.never_compiled
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)  # a cached tensor may be needed by training later
 def distance_buckets(longest: int, buckets: int, max_distance: int, device: torch.device) -> Tensor:
