@@ -48,7 +48,7 @@ from hubert_lightning.corpus.mixture import Sampling
 from hubert_lightning.data.masks import span_mask
 from hubert_lightning.frames import FRAME_RATE, SAMPLE_RATE, count_frames
 from hubert_lightning.prepare.prepare import prepare
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.units.cluster import cluster
 from hubert_lightning.units.features import open_features
 from hubert_lightning.units.kmeans import KMeans, searches_on

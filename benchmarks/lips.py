@@ -21,7 +21,7 @@ from hubert_lightning.data.units import UnitData
 from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.settings.reading import find_settings, read_settings
 from hubert_lightning.system.allocator import keep_freed_memory
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.units.hog import hog
 
 

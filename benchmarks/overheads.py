@@ -24,7 +24,7 @@ from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.settings.reading import find_settings, read_settings
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 
 PACK_SECONDS, STEPS = 20, 7
 

@@ -20,7 +20,7 @@ from timing import HUBERT, run
 from hubert_lightning.models.config import TRAINING_SETTINGS
 from hubert_lightning.prepare.prepare import prepare
 from hubert_lightning.settings.reading import find_settings, merged, read_settings
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 
 RECIPE, PRESET = "small-hour", "small-minutes"
 # A smaller model memorises less, so it is the harder one to beat.

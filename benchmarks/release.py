@@ -15,7 +15,7 @@ from jsonargparse import auto_cli
 from timing import HUBERT, run
 
 from hubert_lightning.corpus.labels import LabelSet
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.units.codebook import read_header
 
 MODEL = "facebook/wav2vec2-base-960h"

@@ -19,7 +19,9 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import UnitSequence, unit_usage
 from hubert_lightning.corpus.writer import Sample, ShardWriter
 from hubert_lightning.frames import HOP, SAMPLE_RATE
-from hubert_lightning.media.audio import encode_flac, limit_peak, stream_audio
+from hubert_lightning.media.audio import encode_flac, limit_peak, resampled_blocks
+from hubert_lightning.media.decoder_base import bad_file
+from hubert_lightning.media.decoders import BadAudio, open_decoder
 from hubert_lightning.models.frontends.mfcc import mfcc
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.settings.reading import merged
@@ -56,8 +58,12 @@ TINY_RECIPE = {
 }
 
 
-def read_audio(path):
-    return limit_peak(np.concatenate(list(stream_audio(path))))
+def read_audio(path, start=0.0, end=None):
+    try:
+        with open_decoder(Path(path)) as decoder:
+            return limit_peak(np.concatenate(list(resampled_blocks(decoder, start, end))))
+    except BadAudio as error:
+        raise bad_file(path, error) from None
 
 
 def mfcc_of(waveform):

@@ -24,7 +24,7 @@ from hubert_lightning.models.decoder_search import SearchConfig, search
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.units.cluster import held_out_quality
 from hubert_lightning.units.kmeans import KMeans
 

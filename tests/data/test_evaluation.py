@@ -20,7 +20,7 @@ from hubert_lightning.frames import count_frames
 from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.prepare.prepare import prepare
 from hubert_lightning.tasks.stored import default_settings
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 
 BOTH = InputSpec(25, hears=True, sees=True)
 SHORT = Evaluation(crop_seconds=0.8, mask_probability=0.4, mask_span=3)
@@ -59,7 +59,7 @@ def seen(data):
     """All of validation as one batch."""
     data.serve(BOTH)
     packs = data.evaluation_packs("valid")
-    batch = data._evaluation_batch("valid", packs, *range(len(packs)))
+    batch = data.evaluation_batch("valid", packs, *range(len(packs)))
     pack = batch.pack
     return {"audio": pack.audio, "masked": pack.masked.index, "targets": batch.targets, "lips": pack.mouths.pixels}
 

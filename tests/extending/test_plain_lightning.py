@@ -35,7 +35,8 @@ from hubert_lightning import (
     UserError,
 )
 from hubert_lightning.corpus.corpus import Corpus
-from hubert_lightning.training.tracking import WandbConfig, read_metrics
+from hubert_lightning.training.logged import read_metrics
+from hubert_lightning.training.tracking import WandbConfig
 
 BATCHES = {"batch_seconds": 16, "pack_seconds": 4, "crop_seconds": 1.6, "min_seconds": 0, "mask_span": 4}
 SHAPE = EncoderConfig(**TINY)

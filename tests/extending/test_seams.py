@@ -29,7 +29,7 @@ from hubert_lightning import Encoder, EncoderConfig, Pack, Task, UserError
 from hubert_lightning.media.audio import encode_flac
 from hubert_lightning.runs.stages import Run
 from hubert_lightning.settings.reading import merged
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.units.codebook import read_header
 
 MANUAL = read_page("docs/extending.md")

@@ -14,7 +14,7 @@ from support import assert_same_weights, hubert, refusal, spy, weights, write_co
 from hubert_lightning import Recognition, SequenceToSequence, UserError
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.interop.loading import load_recognizer
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 
 SHAPE = {"layers": 1, "width": 32, "heads": 2, "ffn_width": 64, "dropout": 0, "ffn_dropout": 0}
 DECODER = {"task": "decoder", "model": {"decoder": SHAPE, "ctc_weight": 0.3, "warmup_share": 0.1, "hold_share": 0.4}}

@@ -26,8 +26,8 @@ from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.frames import count_samples
 from hubert_lightning.inference.beam_search import open_search
 from hubert_lightning.models.vocabulary import Vocabulary, tidy
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.training.schedules import three_stages
-from hubert_lightning.training.tracking import read_metrics
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import read_audio
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.media.audio import encode_flac, stream_audio
+from hubert_lightning.media.audio import encode_flac
 from hubert_lightning.prepare.pauses import cut_at_pauses
 
 SNDFILE = ["wav", "aiff", "au", "rf64", "w64", "caf", "nist", "flac", "ogg", "mp3"]
@@ -57,7 +57,7 @@ def test_whole_files_and_segments_decode_and_cut_files_are_refused(tmp_path, suf
     audio = read_audio(path)
     assert len(audio) == pytest.approx(80000, abs=16)
     assert similarity(audio[:79000], chirp(5)[:79000]) > 0.99
-    segment = np.concatenate(list(stream_audio(path, 2.5, 4)))
+    segment = read_audio(path, 2.5, 4)
     assert len(segment) == 24000
     shifts = range(-16, 17) if suffix == "webm" else [0]  # its times are whole milliseconds
     assert max(similarity(segment, chirp(5)[40000 + shift : 64000 + shift]) for shift in shifts) > 0.99
@@ -87,13 +87,13 @@ def test_mp3_with_a_tag_at_its_end_is_whole(tmp_path):
 
 def test_segments_of_a_long_mp3_are_exact(tmp_path):
     path = write_audio(tmp_path / "x.mp3", np.tile(chirp(5, 48000), 9), 48000)
-    segment = np.concatenate(list(stream_audio(path, 41, 42)))
+    segment = read_audio(path, 41, 42)
     assert similarity(segment, chirp(5)[16000:32000]) > 0.99
 
 
 def test_a_segment_in_the_last_page_of_a_vorbis_file_is_exact(tmp_path):
     path = write_audio(tmp_path / "x.ogg", chirp(3, 48000, pitch=700), 48000)
-    assert similarity(np.concatenate(list(stream_audio(path, 2.5, 2.8))), read_audio(path)[40000:44800]) > 0.99
+    assert similarity(read_audio(path, 2.5, 2.8), read_audio(path)[40000:44800]) > 0.99
 
 
 def test_ogg_that_stops_after_a_whole_page_is_read(tmp_path):

@@ -10,7 +10,7 @@ from support import hubert, read_audio, refusal
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.errors import UserError
-from hubert_lightning.media.audio import resampled_blocks, stream_audio
+from hubert_lightning.media.audio import resampled_blocks
 from hubert_lightning.media.decoders import open_decoder
 
 FFMPEG = {
@@ -80,7 +80,7 @@ def test_joined_files_are_their_parts_in_turn(tmp_path, name, rates):
         assert lost == 0 and len(audio) == pytest.approx(len(expected), abs=4)
         assert similarity(audio[:79_000], expected[:79_000]) > 0.99
         (tmp_path / name).write_bytes(b"".join(parts))
-        segment = np.concatenate(list(stream_audio(tmp_path / name, 3.6, 4.6)))
+        segment = read_audio(tmp_path / name, 3.6, 4.6)
         assert similarity(segment, expected[57_600:73_600]) > 0.99
 
 

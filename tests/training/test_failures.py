@@ -15,7 +15,7 @@ from hubert_lightning.data import loaders
 from hubert_lightning.tasks import self_supervised
 from hubert_lightning.tasks.masked_prediction import MaskedPrediction
 from hubert_lightning.training.checkpoints import saved_checkpoints
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 
 EVERY_STEP = {"trainer": {"checkpoints": {"every_steps": 1, "keep": 3}}}
 

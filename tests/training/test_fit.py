@@ -5,7 +5,7 @@ from support import assert_same_weights, fit_arguments, hubert, refusal, tone_co
 import hubert_lightning
 from hubert_lightning.corpus.labels import LabelSet
 from hubert_lightning.tasks.masked_prediction import MaskedPrediction
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 
 
 @pytest.fixture(scope="module")

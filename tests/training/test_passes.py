@@ -31,8 +31,8 @@ from hubert_lightning.kernels.graphs import ReplayedLayers
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.prepare.prepare import prepare
 from hubert_lightning.settings.reading import merged
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.training.passes import pass_size
-from hubert_lightning.training.tracking import read_metrics
 
 EXACT = {"data": {"batch_seconds": 32}, "trainer": {"precision": "64-true", "max_steps": 3}}
 SEVERAL_FITS = """

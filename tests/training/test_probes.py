@@ -29,8 +29,8 @@ from hubert_lightning.prepare.prepare import prepare
 from hubert_lightning.tasks.ctc_probe import CtcProbe
 from hubert_lightning.tasks.speaker_probe import SpeakerProbe
 from hubert_lightning.training.checkpoints import CheckpointConfig
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.training.separate_adams import SeparateAdams
-from hubert_lightning.training.tracking import read_metrics
 
 AUGMENT = SpecAugment(warp_frames=2, time_masks=1, time_mask_frames=4, channel_masks=1, channel_mask_width=4)
 RECURRENT = {"projection_width": 8, "lstm_layers": 2, "lstm_width": 4, "augment": AUGMENT}

@@ -11,7 +11,7 @@ from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.predictor import ObjectiveConfig, Predictor
-from hubert_lightning.training.tracking import read_metrics
+from hubert_lightning.training.logged import read_metrics
 
 TORCHRUN = [*TWO_RANKS, "-m", "hubert_lightning"]
 

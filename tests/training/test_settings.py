@@ -19,8 +19,8 @@ from hubert_lightning.settings.reading import SHIPPED, leaves, merged, read_sett
 from hubert_lightning.settings.resume_guard import require_same_settings
 from hubert_lightning.tasks import TASKS
 from hubert_lightning.tasks.recognition import frozen_steps
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.training.refused import REFUSED
-from hubert_lightning.training.tracking import read_metrics
 
 # These change no result, and the tests named show what they do instead.
 ELSEWHERE = {

@@ -19,8 +19,9 @@ from wandb_server import KEY, serving, without_login
 
 from hubert_lightning.training import wandb_run
 from hubert_lightning.training.dashboard import BARS, CURVES, workspace
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.training.monitor import peak_flops
-from hubert_lightning.training.tracking import WandbConfig, read_metrics
+from hubert_lightning.training.tracking import WandbConfig
 
 
 @pytest.fixture(autouse=True)

@@ -119,6 +119,10 @@ class OurModel(Source):
     def is_autoencoder(self) -> bool:
         return "bottleneck" in self.description["encoder"]
 
+    @property
+    def has_decoder(self) -> bool:
+        return "decoder" in self.description
+
     def bottleneck(self) -> Bottleneck | None:
         if not self.is_autoencoder:
             return None
@@ -148,7 +152,7 @@ class OurModel(Source):
         return CtcHead(vocabulary, self.weights["network.head.weight"], self.weights["network.head.bias"])
 
     def encoder_decoder(self) -> EncoderDecoder | None:
-        if "decoder" not in self.description:
+        if not self.has_decoder:
             return None
         encoder = self.encoder()
         with without_weights():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.models.autoencoder import Bottleneck
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.models.encoder import Encoder
 from hubert_lightning.models.encoder_decoder import EncoderDecoder
@@ -45,6 +46,17 @@ class Source(ABC):
 
     @abstractmethod
     def ctc_head(self) -> CtcHead | None: ...
+
+    @property
+    def is_autoencoder(self) -> bool:
+        return False
+
+    @property
+    def has_decoder(self) -> bool:
+        return False
+
+    def bottleneck(self) -> Bottleneck | None:
+        return None
 
     def unit_heads(self) -> list[UnitHead]:
         return []

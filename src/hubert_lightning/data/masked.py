@@ -13,11 +13,11 @@ from hubert_lightning.data.batch import Examples
 from hubert_lightning.data.evaluation import MASKS, PICTURES, Evaluation, own_generators
 from hubert_lightning.data.masks import require_spans, span_mask
 from hubert_lightning.data.packed import PackedData
-from hubert_lightning.data.schedule import fit_to_budget
+from hubert_lightning.data.schedule import fit_to_budget, require_crop
 from hubert_lightning.data.sizes import PassSizes, usual_room
 from hubert_lightning.data.streams import substitute
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames, count_samples
+from hubert_lightning.frames import SAMPLE_RATE, count_frames, count_samples
 from hubert_lightning.kernels.frames import Room
 from hubert_lightning.models.clip import Clip, InputSpec
 from hubert_lightning.models.pack import Levels
@@ -75,8 +75,7 @@ class MaskedData(PackedData):
         super().__init__(**kwargs)
         require_spans(mask_probability, mask_span, "mask")
         require_spans(video_mask_probability, video_mask_span, "video_mask")
-        if crop_seconds * VIDEO_RATE < 1:
-            raise UserError("data.crop_seconds must be at least 0.04.")
+        require_crop(crop_seconds)
         self.crop_seconds, self.min_seconds = crop_seconds, min_seconds
         self.mask_probability, self.mask_span, self.masking = mask_probability, mask_span, masking
         self.video_mask_probability, self.video_mask_span = video_mask_probability, video_mask_span

@@ -3,33 +3,30 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from lightning import LightningDataModule
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling, mix
 from hubert_lightning.corpus.shards import ShardSet
-from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.data.batch import Batch, Examples, Recordings
-from hubert_lightning.data.dealing import TrainingPasses, evaluation_passes, packs_per_rank
+from hubert_lightning.data.dealing import packs_per_rank
 from hubert_lightning.data.evaluation import DATA_FILE, NOISE, own_generators
 from hubert_lightning.data.loaders import PackLoader
 from hubert_lightning.data.noise import Noise
 from hubert_lightning.data.schedule import Mixture, Schedule, Stream, packs_in_order, turns
+from hubert_lightning.data.serving import evaluation_loader, prediction_loader, training_loader
 from hubert_lightning.data.sizes import PassSizes
 from hubert_lightning.data.streams import crop_and_flip, drop_a_stream
 from hubert_lightning.errors import UserError, require_seed
 from hubert_lightning.frames import VIDEO_RATE, count_frames
-from hubert_lightning.kernels import switch
 from hubert_lightning.models.clip import Clip, InputSpec
-from hubert_lightning.models.windows import GPU_PACK_SECONDS
 from hubert_lightning.settings.classes import plain_arguments
 from hubert_lightning.settings.deciding import deciding
 from hubert_lightning.system.files import write_json
@@ -292,34 +289,23 @@ class PackedData(LightningDataModule, ABC):
 
     def train_dataloader(self) -> PackLoader:
         trainer: Any = self.trainer
-        first = trainer.global_step
         if hasattr(trainer, "folder") and trainer.is_global_zero and not trainer.fast_dev_run:  # our own Trainer
             write_json(Path(trainer.default_root_dir, DATA_FILE), self.record)
         if self.corpora["valid"] and not self.has_fixed_evaluation:
             log.info("An earlier release began this training, so it goes on validating as that release did.")
-        passes = TrainingPasses(
-            first, self.packs_per_update, trainer.global_rank, trainer.world_size, self.pass_sizes["train"]
-        )
-        return self._loader(self.training_packs(), passes)
+        return training_loader(self, trainer)
 
     def val_dataloader(self) -> PackLoader:
-        return self._evaluation_loader("valid")
+        return evaluation_loader(self, self.trainer, "valid")
 
     def test_dataloader(self) -> PackLoader:
         for name, noise in self.noises.items():
             if noise != SILENCE and not noise.in_evaluation:
                 log.warning("data.%s is for training. To test in it, set data.%s.in_evaluation=true.", name, name)
-        return self._evaluation_loader("test")
+        return evaluation_loader(self, self.trainer, "test")
 
     def predict_dataloader(self) -> PackLoader:
-        assert self.trainer is not None
-        packs, at_once = self.evaluation_packs("test"), self.packs_at_once or 1
-        if self.trainer.limit_predict_batches != 1 or isinstance(self.trainer.limit_predict_batches, int):
-            at_once = 1  # the limit counts packs
-        elif not self.packs_at_once and switch.is_gpu(self.trainer.strategy.root_device):
-            at_once = math.ceil(GPU_PACK_SECONDS / self.pack_seconds)  # these are packed again, to that size
-        passes = evaluation_passes(len(packs), self.trainer.global_rank, self.trainer.world_size, at_once)
-        return self._loader(partial(self._whole_utterances, packs), passes, on_device=False)
+        return prediction_loader(self, self.trainer)
 
     def on_exception(self, exception: BaseException) -> None:
         """After a stop during validation, Lightning would leave the training workers, and the exit would wait."""
@@ -339,15 +325,7 @@ class PackedData(LightningDataModule, ABC):
             for utterances in packs_in_order(self.evaluation_frames(corpus, slice(None)), self.pack_frames)
         ]
 
-    def _evaluation_loader(self, split: str) -> PackLoader:
-        assert self.trainer is not None
-        packs = self.evaluation_packs(split)
-        passes = evaluation_passes(
-            len(packs), self.trainer.global_rank, self.trainer.world_size, self.pass_sizes[split]
-        )
-        return self._loader(partial(self._evaluation_batch, split, packs), passes)
-
-    def _evaluation_batch(self, split: str, packs: list[tuple[int, range]], *numbers: int) -> Any:
+    def evaluation_batch(self, split: str, packs: list[tuple[int, range]], *numbers: int) -> Any:
         """A rank that has no packs left repeats the first, to keep in step."""
         read = []
         for number in numbers or [0]:
@@ -356,7 +334,7 @@ class PackedData(LightningDataModule, ABC):
             read.append(self.read(split, corpus, np.array(utterances), rng))
         return replace(self.join(read), is_filler=not numbers)
 
-    def _whole_utterances(self, packs: list[tuple[int, range]], *numbers: int) -> Recordings:
+    def whole_utterances(self, packs: list[tuple[int, range]], *numbers: int) -> Recordings:
         recordings = Recordings([], [])
         for number in numbers:
             corpus, utterances = packs[number]
@@ -370,12 +348,3 @@ class PackedData(LightningDataModule, ABC):
         if not self.corpora[split]:
             raise UserError(f"This command needs a prepared corpus in data.{split}.")
         return self.corpora[split]
-
-    def _loader(self, read: Callable[..., Any], passes: Iterable[range], on_device: bool = True) -> PackLoader:
-        assert self.trainer is not None
-        device, workers = self.trainer.strategy.root_device, self.workers
-        if workers is None and switch.is_gpu(device):
-            workers = self.workers_for_gpu
-        elif workers is None:  # the step keeps every core busy, so only a wait for the network can overlap
-            workers = 2 if any(is_url(shards.location) for shards in self.shard_sets) else 0
-        return PackLoader(read, passes, workers, device if on_device else torch.device("cpu"))

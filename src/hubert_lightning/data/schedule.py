@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hubert_lightning.errors import UserError
+from hubert_lightning.frames import VIDEO_RATE
+
 MIXTURE_CYCLE = 10_000  # packs in which each stream gets its share
 
 
@@ -73,6 +76,11 @@ class Schedule:
         """A pack's corpus, and the numbers of its utterances there."""
         stream, position = self.mixture.locate(number)
         return self.corpora[stream], self.streams[stream].pack(position)
+
+
+def require_crop(crop_seconds: float) -> None:
+    if crop_seconds * VIDEO_RATE < 1:
+        raise UserError("data.crop_seconds must be at least 0.04.")
 
 
 def turns(frames: np.ndarray, crop: int) -> np.ndarray:

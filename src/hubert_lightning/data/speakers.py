@@ -10,9 +10,9 @@ import numpy as np
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.data.batch import Examples
 from hubert_lightning.data.packed import PackedData
-from hubert_lightning.data.schedule import packs_in_order
+from hubert_lightning.data.schedule import require_crop
 from hubert_lightning.errors import UserError
-from hubert_lightning.frames import SAMPLE_RATE, VIDEO_RATE, count_frames, count_samples
+from hubert_lightning.frames import SAMPLE_RATE, count_frames, count_samples
 from hubert_lightning.models.clip import Clip
 
 log = logging.getLogger(__name__)
@@ -78,13 +78,9 @@ class SpeakerData(PackedData):
     def trainable(self, corpus: Corpus) -> np.ndarray:
         return np.arange(len(corpus))
 
-    def evaluation_packs(self, split: str) -> list[tuple[int, range]]:
+    def evaluation_frames(self, corpus: Corpus, numbers: np.ndarray | slice) -> np.ndarray:
         """Nothing is cropped here, so an utterance takes the room of its whole length."""
-        packs = []
-        for number, corpus in enumerate(self._required(split)):
-            frames = count_frames(corpus.num_samples, self.input_spec.frame_rate)
-            packs += [(number, utterances) for utterances in packs_in_order(frames, self.pack_frames)]
-        return packs
+        return count_frames(corpus.num_samples[numbers], self.input_spec.frame_rate)
 
     def read(self, split: str, corpus: int, numbers: np.ndarray, rng: np.random.Generator) -> Examples:
         source, rate, spans = self.corpora[split][corpus], self.input_spec.frame_rate, []
@@ -107,11 +103,6 @@ class SpeakerData(PackedData):
 
     def stand_in(self, clips: list[Clip], mask: np.ndarray) -> Examples:
         return Examples(clips, np.zeros_like(mask), np.zeros(len(clips), np.int64), [""] * len(clips), 0)
-
-
-def require_crop(crop_seconds: float) -> None:
-    if crop_seconds * VIDEO_RATE < 1:
-        raise UserError("data.crop_seconds must be at least 0.04.")
 
 
 def _speakers(corpus: Corpus) -> Iterator[str | None]:

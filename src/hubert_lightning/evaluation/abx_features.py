@@ -18,7 +18,7 @@ from hubert_lightning.models.frontends.filterbank import standardize
 from hubert_lightning.models.pack import Pack
 from hubert_lightning.models.windows import Recordings, Rows, map_packs
 from hubert_lightning.system.host_memory import host_bytes
-from hubert_lightning.units.codebook import Codebook, is_safetensors, nearest
+from hubert_lightning.units.codebook import Codebook, is_safetensors, units_of
 from hubert_lightning.units.features import BUILT_IN, open_features
 
 MEMORY_SHARE = 0.4  # for the features. The rest is for computing them, and for their distances.
@@ -77,7 +77,7 @@ def _units(book: Codebook, device: torch.device, precision: Precision) -> Compar
 
     def units(clips: Recordings, _: slice) -> Iterator[Rows]:
         for frames, lengths in extract(clips):
-            yield Rows(nearest(frames, centroids).where(frames.sum().isfinite(), -1)[:, None], lengths)
+            yield Rows(units_of(frames, centroids)[:, None], lengths)
 
     return Compared(book.features.input_spec, [book.features.settings.get("layer")], None, units)
 

@@ -19,8 +19,8 @@ from hubert_lightning.settings.reading import one_line_errors
 from hubert_lightning.system.files import write_text
 from hubert_lightning.tasks import DEFAULT_TASK, TASKS
 from hubert_lightning.tasks.base import find_task
+from hubert_lightning.training.logged import read_metrics
 from hubert_lightning.training.predictions import PredictionWriter
-from hubert_lightning.training.tracking import read_metrics
 from hubert_lightning.training.trainer import DEFAULT_FOLDER, Trainer
 from hubert_lightning.training.wandb_run import trial_id
 from hubert_lightning.training.wandb_trial import Trial, trial_folder
@@ -130,9 +130,7 @@ class _Cli(LightningCLI):
             if "data.seed" in self.flags and config.data.seed != config.seed_everything:
                 raise UserError("--seed_everything would take the place of --data.seed. Give one of them.")
             config.data.seed = config.seed_everything
-        if (
-            self.subcommand == "fit" and trial_id() and Trial.prefix is None
-        ):  # a run's stage is in its trial's folder already
+        if self.subcommand == "fit" and trial_id() and Trial.prefix is None:  # a run's stage is there already
             config.trainer.default_root_dir = str(trial_folder(Path(config.trainer.default_root_dir)))
         if self.subcommand != "fit" and config.trainer.default_root_dir == DEFAULT_FOLDER and not config.trainer.logger:
             config.trainer.logger = False  # that folder's metrics belong to whatever was trained there

@@ -25,7 +25,7 @@ def load_encoder(model: str) -> Encoder:
 def load_network(model: str) -> Encoder | Bottleneck:
     """What makes a model's features: its encoder, or an autoencoder's layers up to the bottleneck."""
     source = open_model(model)
-    return (source.bottleneck() if isinstance(source, OurModel) else None) or source.encoder()
+    return source.bottleneck() or source.encoder()
 
 
 def load_recognizer(model: str) -> Recognizer | EncoderDecoder:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from hubert_lightning.checkpoint.exported import write_weights
-from hubert_lightning.checkpoint.format import OurModel
 from hubert_lightning.checkpoint.source import Source
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.hugging_face import FIXED, SETTINGS, STANDARDIZE_EPS, TOKENIZERS, WAVLM_OPTIONS
@@ -51,9 +50,9 @@ def write_for_transformers(source: Source, folder: Path) -> str:
 
 def why_inexpressible(source: Source) -> str | None:
     """What the model has that transformers lacks, if anything, as the rest of a sentence."""
-    if isinstance(source, OurModel) and source.is_autoencoder:
+    if source.is_autoencoder:
         return "is a bottleneck autoencoder, which transformers does not have"
-    if isinstance(source, OurModel) and "decoder" in source.description:
+    if source.has_decoder:
         return "has an attention decoder, and transformers' HuBERT has only a CTC head"
     config, head = source.config, source.ctc_head()
     if name_of(config.mixing) not in FAMILIES:

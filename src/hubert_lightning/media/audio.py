@@ -2,15 +2,13 @@
 
 import io
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import soundfile
 import soxr
 
 from hubert_lightning.frames import SAMPLE_RATE, WINDOW
-from hubert_lightning.media.decoder_base import bad_file
-from hubert_lightning.media.decoders import BadAudio, Decoder, open_decoder
+from hubert_lightning.media.decoders import BadAudio, Decoder
 
 FULL_SCALE = 1 << 15
 SAMPLE_RATES = range(1_000, 768_001)
@@ -23,17 +21,8 @@ class TooShort(BadAudio):
         super().__init__(f"too short ({num_samples} samples at 16 kHz, and a frame needs {WINDOW})")
 
 
-def stream_audio(path: Path, start: float = 0.0, end: float | None = None) -> Iterator[np.ndarray]:
-    """Successive blocks of 16 kHz mono float32. Their peaks are not limited, so they may pass 1."""
-    try:
-        with open_decoder(Path(path)) as decoder:
-            yield from resampled_blocks(decoder, start, end)
-    except BadAudio as error:
-        raise bad_file(path, error) from None
-
-
 def resampled_blocks(decoder: Decoder, start: float = 0.0, end: float | None = None) -> Iterator[np.ndarray]:
-    """As `stream_audio`, from an open decoder, and raising BadAudio."""
+    """Successive blocks of 16 kHz mono float32. Their peaks are not limited, so they may pass 1."""
     rate = decoder.rate
     if rate not in SAMPLE_RATES:
         raise BadAudio(f"unreadable (its sample rate is {rate} Hz)")

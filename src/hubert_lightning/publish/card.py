@@ -48,7 +48,7 @@ def _front_matter(contents: Contents, lineage: list[Training]) -> dict[str, Any]
 
 
 def _kind(contents: Contents) -> str:
-    if contents.is_autoencoder:
+    if contents.source.is_autoencoder:
         return "bottleneck autoencoder for speech"
     spec = contents.input_spec
     streams = "audio-visual " if spec.hears and spec.sees else "visual " if spec.sees else ""
@@ -57,7 +57,7 @@ def _kind(contents: Contents) -> str:
 
 def _summary(contents: Contents) -> str:
     source, spec = contents.source, contents.input_spec
-    if isinstance(source, OurModel) and (bottleneck := source.bottleneck()):
+    if bottleneck := source.bottleneck():
         return (
             f"This {_kind(contents)} reads gammatone frames of 16 kHz audio, and its bottleneck has "
             f"{bottleneck.config.bottleneck} values."
@@ -69,7 +69,7 @@ def _summary(contents: Contents) -> str:
         f"{quoted(name_of(config.frontend))} front end, {config.layers} {quoted(name_of(config.mixing))} layers of "
         f"width {config.width}, and {size:,} parameters."
     )
-    if isinstance(source, OurModel) and contents.has_decoder:
+    if isinstance(source, OurModel) and source.has_decoder:
         layers = source.description["decoder"]["decoder"]["layers"]
         text += f" A {layers}-layer attention decoder writes the text in SentencePiece pieces."
     elif head := source.ctc_head():

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from hubert_lightning.checkpoint.format import OurModel
 from hubert_lightning.checkpoint.source import Source
 from hubert_lightning.models.clip import InputSpec
 from hubert_lightning.publish.markdown import code, quoted, section
@@ -26,20 +25,12 @@ class Contents:
     """Whether the codebook's features are this model's."""
 
     @property
-    def is_autoencoder(self) -> bool:
-        return isinstance(self.source, OurModel) and self.source.is_autoencoder
-
-    @property
-    def has_decoder(self) -> bool:
-        return isinstance(self.source, OurModel) and "decoder" in self.source.description
-
-    @property
     def recognises(self) -> bool:
-        return self.has_decoder or self.source.ctc_head() is not None
+        return self.source.has_decoder or self.source.ctc_head() is not None
 
     @property
     def input_spec(self) -> InputSpec:
-        return InputSpec() if self.is_autoencoder else self.source.config.input_spec
+        return InputSpec() if self.source.is_autoencoder else self.source.config.input_spec
 
 
 def usage_section(contents: Contents) -> list[str]:
@@ -62,7 +53,8 @@ def usage_section(contents: Contents) -> list[str]:
 
 
 def _own_classes(contents: Contents) -> list[str]:
-    choices = [] if contents.is_autoencoder else [contents.source.config.frontend, contents.source.config.mixing]
+    source = contents.source
+    choices = [] if source.is_autoencoder else [source.config.frontend, source.config.mixing]
     if contents.codebook:
         features = contents.codebook.header["settings"]["features"]
         choices += [features["kind"], *(features.get("encoder", {}).get(key, "") for key in ("frontend", "mixing"))]
@@ -108,7 +100,7 @@ def _with_python(contents: Contents, modules: list[str]) -> list[str]:
 
 def _commands(contents: Contents) -> list[str]:
     model, recording = contents.name or ".", _recording(contents.input_spec)
-    if contents.is_autoencoder:
+    if contents.source.is_autoencoder:
         lines = [f"hubert cluster corpus units.safetensors --features {model} --clusters 50"]
     else:
         lines = [f"hubert features {model} {recording} --layer {contents.source.config.layers} --out features.npz"]

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hubert_lightning.data.batch import Batch
-from hubert_lightning.data.speakers import UNKNOWN, SpeakerData, require_crop
+from hubert_lightning.data.schedule import require_crop
+from hubert_lightning.data.speakers import UNKNOWN, SpeakerData
 from hubert_lightning.models.config import EncoderConfig
 from hubert_lightning.tasks.probing import Probing, Scores
 from hubert_lightning.training.totals import Sums

@@ -12,7 +12,6 @@ from lightning.pytorch.utilities import rank_zero_only
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.system.files import write_json
 from hubert_lightning.training.logged import METRICS_FILE
-from hubert_lightning.training.logged import read_metrics as read_metrics
 from hubert_lightning.training.wandb_run import STEP_KEY, WandbRun, has_login, user_mode
 from hubert_lightning.training.wandb_trial import Trial
 

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from hubert_lightning import kernels
 from hubert_lightning.checkpoint.exported import CONFIG_FILE
-from hubert_lightning.checkpoint.format import OurModel
 from hubert_lightning.checkpoint.hub import ModelFiles, means_the_hub
 from hubert_lightning.errors import UserError
 from hubert_lightning.interop.loading import open_model
@@ -45,6 +44,11 @@ def nearest(frames: Tensor, centroids: Tensor) -> Tensor:
     halves = centroids.square().sum(1) / 2
     scores = (torch.addmm(halves, chunk - origin, centroids.T, alpha=-1) for chunk in frames.split(ROWS_AT_ONCE))
     return torch.cat([kernels.argmin(each) for each in scores])
+
+
+def units_of(frames: Tensor, centroids: Tensor) -> Tensor:
+    """As `nearest`, but all are -1 if any frame is not finite. The host need not wait for the device to find out."""
+    return nearest(frames, centroids).where(frames.sum().isfinite(), -1)
 
 
 def require_finite(frames: Tensor) -> None:
@@ -143,8 +147,7 @@ class Codebook:
             # A pack's ids are read once the next pack is queued, so the device works while the host writes.
             arriving: Iterator[Tensor] = iter(())
             for frames, lengths in extract(clips):
-                units = nearest(frames, centroids).where(frames.sum().isfinite(), -1)
-                previous, arriving = arriving, _on_arrival(fetch(units), lengths)
+                previous, arriving = arriving, _on_arrival(fetch(units_of(frames, centroids)), lengths)
                 yield from previous
             yield from arriving
 
@@ -156,7 +159,7 @@ def _weights_from(export: Path, features: dict[str, Any]) -> dict[str, Tensor]:
     if "model" not in features or not ModelFiles(str(export)).find(CONFIG_FILE):
         return {}
     source = open_model(str(export))
-    network: nn.Module | None = source.bottleneck() if isinstance(source, OurModel) else None
+    network: nn.Module | None = source.bottleneck()
     if network is None:
         encoder = source.teacher() if features["kind"] == "feed-forward" else source.encoder()
         network = encoder.up_to(min(features.get("layer", 1), encoder.config.layers))
