@@ -45,7 +45,7 @@ def home(tmp_path_factory):
         "finetune": FINETUNE,
         "score": {"source": str(home / "valid.tsv")},
         "abx": {"context": "any", "units": "final"},
-        "probe": {"asr": FINETUNE | {"preset": "quick"}},
+        "probe": {"asr": FINETUNE | {"preset": "quick", "valid": str(write_speech(home, "secret-probed", 1, 2))}},
     }
     (home / "[my] <b>recipe.yaml").write_text(yaml.safe_dump(merged(TINY_RECIPE, recipe), sort_keys=False))
     sources = ["--train", home / "train.tsv", "--valid", home / "valid.tsv", "--phones", home / "secret-take-valid.ctm"]
@@ -82,7 +82,7 @@ def test_a_runs_card_gives_its_recipe_hours_languages_and_scores(home, tmp_path)
     assert f"`en-GB` ({seconds / 3:.1f} s)" in trained and "Masked accuracy" in validated
     assert f"| 5 units of layer 2 | PNMI {scores['final']['pnmi']:.3f}," in units
     assert f"`abx` of 5 units of layer 2 | ABX within {scores['abx']['abx_within']:.2f}" in abx
-    assert f"`probe-asr`, at its best learning rate | WER {scores['probe-asr']['wer']:.1%}" in probe
+    assert f"`probe-asr`, on other audio, at its best learning rate | WER {scores['probe-asr']['wer']:.1%}" in probe
     last, scored = rows_of(card, "This model")
     assert f"on 3 utterances, with no language model | WER {scores['finetune']['wer']:.1%}," in last
     assert "`score`, on other audio" in scored and f"CER {scores['score']['cer']:.1%}" in scored
@@ -160,6 +160,44 @@ def test_fine_tuning_from_a_run_or_the_hub_is_the_same_and_the_card_says_which(h
     card = card_of(tmp_path / "of-run", tmp_path / "b", "--codebook=auto")
     assert card.data.base_model is None and rows_of(card, "`round1`") and "5 units of layer 2" in card.text
     assert b"secret" not in all_bytes(tmp_path / "b")
+
+
+@pytest.mark.parametrize(("targets", "units", "teacher"), [("round2", 6, "round1"), ("final", 5, "round2")])
+def test_an_arms_card_follows_its_targets_into_the_run_that_lent_them(home, tmp_path, targets, units, teacher):
+    """A round lends its labels, and scored units their codebook."""
+    lender, arm = shutil.copytree(home / "run", tmp_path / "secret-lender"), tmp_path / "arm"
+    recipe = {"data": {"batch_seconds": 2, "pack_seconds": 2, "min_seconds": 0}, "trainer": {"max_steps": 1}}
+    recipe = merged(TINY_RECIPE, recipe) | {"rounds": {"round1": {"targets": str(lender / targets)}}}
+    if targets == "round2":
+        recipe["scored"] = {"final": {"features": "round1", "layer": 1, "clusters": 3}}
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(recipe))
+    hubert("run", tmp_path / "mine.yaml", "--out", arm)
+    if targets == "round2":
+        assert hubert("export", arm, tmp_path / "units", "--codebook=auto", "--json").json["units"] == 3
+    else:
+        assert "targets would not fit" in refusal("export", arm, tmp_path / "units", "--codebook=auto")
+    card = card_of(arm, tmp_path / "out")
+    (row,) = rows_of(card, "`round1` (run 2)")
+    assert re.search(rf"Random weights \| {units} units of layer \d of `{teacher}` \(run 1\) \| [\d.]+ s", row)
+    assert "8 units of `mfcc` features" in rows_of(card, "`round1` (run 1)")[0]
+    assert b"secret" not in all_bytes(tmp_path / "out")
+
+    shutil.copy(lender / "finetune/model.ckpt", lender / "round1/model.ckpt")  # as if it had been trained again
+    assert "run 1" not in card_of(arm, tmp_path / "stale").text
+    shutil.rmtree(lender)
+    assert f"| `round1` | Masked prediction | Random weights | {units} units" in card_of(arm, tmp_path / "alone").text
+
+
+def test_a_decoders_card_gives_the_beam_of_its_score_and_the_units_of_its_start(home, tmp_path):
+    audio = ["--train", home / "run/corpus/train", "--valid", home / "run/corpus/valid", "--out", tmp_path / "run"]
+    shape = "--model.decoder={layers: 1, width: 16, heads: 2, ffn_width: 16}"
+    sizes = ["--trainer.max_steps=1", "--data.batch_seconds=2", "--data.pack_seconds=2"]
+    hubert("finetune", home / "run/round2", *audio, "--preset=auto-decoder", shape, *sizes)
+    card = card_of(tmp_path / "run", tmp_path / "out", "--codebook=auto")
+    assert card.data.pipeline_tag == "automatic-speech-recognition" and "A 1-layer attention decoder" in card.text
+    assert "| Attention decoder | `round2` |" in rows_of(card, "`finetune`")[0]
+    assert "with a beam of 1, with no language model | WER" in rows_of(card, "This model")[0]
+    assert "5 units of layer 2 of another encoder" in card.text
 
 
 def test_a_run_of_the_first_release_is_exported(tmp_path, monkeypatch):

@@ -213,6 +213,20 @@ def test_a_users_layer_is_imported_only_when_allowed_and_its_paths_stay_private(
         sys.modules.pop("my_layer", None)
 
 
+def test_the_options_of_a_users_data_module_stay_private(tones, tmp_path):
+    class Mine(hubert_lightning.UnitData):
+        def __init__(self, speakers: str, **kwargs):
+            super().__init__(**kwargs)
+
+    data = Mine("/secret/speakers.txt", **tones, batch_seconds=2, pack_seconds=2, min_seconds=0, mask_span=3)
+    task = hubert_lightning.MaskedPrediction(encoder=hubert_lightning.EncoderConfig(**TINY))
+    hubert_lightning.Trainer(default_root_dir=tmp_path / "fit", max_steps=1, limit_val_batches=0).fit(task, data)
+    assert b"secret" in (tmp_path / "fit/model.ckpt").read_bytes()
+    hubert("export", tmp_path / "fit", tmp_path / "out", "--format=native")
+    assert b"secret" not in all_bytes(tmp_path / "out")
+    assert read_json(tmp_path / "out/config.json")["model"]["batches"]["mask_span"] == 3
+
+
 def rewritten(change, signed=False):
     def damage(folder):
         config = read_json(folder / "config.json")

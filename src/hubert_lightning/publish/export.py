@@ -84,8 +84,8 @@ def _own_codebook(training: Training | None) -> Path:
         log.info("A recogniser has no units of its own, so those of the model that it was fine-tuned from are sought.")
     if not (training and training.run and training.codebooks):
         raise UserError(
-            "--codebook auto finds no codebook that a run has fitted to this model. Give a codebook's file, "
-            "such as one from `hubert cluster` or `hubert export-codebook`."
+            "--codebook auto finds no codebook that the model's own run has fitted to it, and one that gave it its "
+            "targets would not fit. Give a file, such as one from `hubert cluster` or `hubert export-codebook`."
         )
     paths = [training.run.folder / each for each in training.codebooks]
     if len(paths) > 1:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.interop.loading import open_model
+from hubert_lightning.runs.artifacts import fingerprint_of
+from hubert_lightning.runs.lenders import maker_elsewhere
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.system.files import RUN_FILE
 from hubert_lightning.units.features.of_model import weights_fingerprint
@@ -42,10 +44,6 @@ class Training:
     @property
     def settings(self) -> dict[str, Any]:
         return self.description["settings"]
-
-    @property
-    def name(self) -> str | None:
-        return self.stage.part if self.stage else None
 
     @property
     def updates(self) -> int:
@@ -117,13 +115,17 @@ class Training:
         done = [stage for stage in self.run.stages if stage.kind == "cluster" and self.run.is_done(stage)]
         return [call["codebook"] for stage in done for call in stage.calls if call["features"] in self.stage.outputs]
 
+    @cached_property
+    def sources(self) -> list[tuple[Run, Stage]]:
+        """The stages that it was made from, in any run, back to the nearest trainings."""
+        return list(_sources(self.run, self.stage)) if self.run and self.stage else []
+
     def lineage(self) -> list["Training"]:
         """In their order, the fits that gave it its first weights or its targets, and then itself."""
         earlier = self.start.lineage() if self.start else []
-        if self.run and self.stage:
-            for teacher in _teachers(self.run, self.stage):
-                if teacher.outputs[0] != self._init_from:
-                    earlier += _of_stage(self.run, teacher).lineage()
+        for run, stage in self.sources:
+            if stage.kind == "train" and run.folder / stage.outputs[0] not in [each.file for each in earlier]:
+                earlier += _of_stage(run, stage).lineage()
         return [*{each.file: each for each in earlier}.values(), self]
 
 
@@ -152,7 +154,24 @@ def _of_stage(run: Run, stage: Stage) -> Training:
     return Training(file, read_checkpoint(file), run, stage)
 
 
-def _teachers(run: Run, stage: Stage) -> Iterator[Stage]:
-    """The nearest training stages among those that a stage was made from."""
-    for maker in filter(None, map(run.maker, stage.inputs)):
-        yield from [maker] if maker.kind == "train" else _teachers(run, maker)
+def _sources(run: Run, stage: Stage) -> Iterator[tuple[Run, Stage]]:
+    """A stage may make several sets of units, so each has only the call that made the file in question."""
+    own = [(run, maker, path) for path in stage.inputs if (maker := run.maker(path))]
+    for home, maker, path in (*own, *_borrowed(run, stage)):
+        source = replace(maker, calls=[maker.calls[maker.outputs.index(path)]])
+        yield home, source
+        if source.kind != "train":
+            yield from _sources(home, source)
+
+
+def _borrowed(run: Run, stage: Stage) -> Iterator[tuple[Run, Stage, str]]:
+    """What it has read or copied from other runs, if they still have the same: the run, the maker and its output."""
+    taken = {call["copy_of"]: call["fingerprint"] for call in stage.calls if "copy_of" in call}
+    if stage.kind == "train":
+        inputs = zip(stage.inputs, run.made_from(stage), strict=False)
+        taken = {path: then for path, then in inputs if then and path in run.borrowed}
+    for path, then in taken.items():
+        if fingerprint_of(Path(), path) == then and (found := maker_elsewhere(path)):
+            lender, maker = found
+            if lender.is_done(maker):
+                yield lender, maker, Path(path).relative_to(lender.folder).as_posix()

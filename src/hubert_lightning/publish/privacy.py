@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hubert_lightning.checkpoint.format import ENCODER_PREFIX, TEACHER_PREFIX
 from hubert_lightning.errors import UserError
-from hubert_lightning.tasks.stored import OPTIMIZER_SETTINGS
+from hubert_lightning.tasks.base import find_task
+from hubert_lightning.tasks.stored import OPTIMIZER_SETTINGS, default_settings
 from hubert_lightning.units.codebook import Codebook
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 # A speaker probe holds its speakers' ids, and a user's own task may hold anything.
 WHOLE_TASKS = ("pretrain", "online", "ctc", "decoder", "autoencoder")
 FOR_COMMANDS = ("format", "version", "encoder", "vocabulary", "decoder", "codebooks")
-FOR_THE_TASK = ("task", "objective", "targets", "validation_errors", "batches")
+FOR_THE_TASK = ("task", "objective", "targets", "validation_errors")
 PRIVATE_SETTINGS = ("init_from", *OPTIMIZER_SETTINGS)  # a path, and classes that only training needs
 CODEBOOK_SETTINGS = ("features", "context", "clusters", "lattice", "radius", "precision")
 LOCATION = re.compile(r"/[\w.]|~\w*/|\w+://")  # the start of an absolute path or a URL
@@ -30,6 +31,8 @@ def public_model(description: dict[str, Any], weights: dict[str, Tensor]) -> tup
         public |= {name: description[name] for name in FOR_THE_TASK if name in description}
         settings = description["settings"]["model"] | {"encoder": description["encoder"]}
         public["settings"] = {"model": {name: settings[name] for name in settings if name not in PRIVATE_SETTINGS}}
+        usual = default_settings(find_task(description["task"]).data_class)  # a user's DataModule may have more
+        public["batches"] = {name: value for name, value in description["batches"].items() if name in usual}
         return public, weights
 
     prefixes = [ENCODER_PREFIX]
