@@ -269,6 +269,17 @@ def test_a_checkpoints_own_settings_cannot_be_overridden_in_vain(tones, trained,
 def test_training_noise_is_refused_in_a_test(tones, trained):
     given = [f"--ckpt_path={trained}", f"--data.test={tones['valid']}", f"--data.test_labels={tones['valid_labels']}"]
     assert "in_evaluation is false" in refusal("test", *given, "--data.noise.probability=1")
+    noisy = [*given, "--data.noise.in_evaluation=true"]
+    for name in ("probability", "snr_spread_db"):
+        assert "every utterance gets the noise" in refusal("test", *noisy, f"--data.noise.{name}=0.5")
+
+
+def test_dropping_a_stream_is_refused_in_a_test(starts, tmp_path):
+    """It would seem to score the lips alone, and the model would get both streams."""
+    lips = starts["lips"]
+    hubert("fit", f"--config={json.dumps(lips)}", "--trainer.max_steps=1", f"--trainer.default_root_dir={tmp_path}")
+    given = [f"--data.test={lips['data']['train']}", f"--data.test_labels={lips['data']['train_labels']}"]
+    assert "it is for training" in refusal("test", f"--ckpt_path={tmp_path}", *given, "--data.both_probability=0")
 
 
 def test_the_frozen_share_follows_the_runs_length(starts, trained, tmp_path, tmp_path_factory):

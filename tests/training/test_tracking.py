@@ -67,9 +67,15 @@ def test_after_wandb_offline_no_stage_or_job_goes_online(server, one_round, monk
     scripts = [path.read_text() for path in tmp_path.rglob("*.sbatch")]
     assert scripts and all("export WANDB_MODE=offline\n" in script and KEY not in script for script in scripts)
     wandb.teardown()
-    hubert(*one_round)
+    (notice,) = (line for line in hubert(*one_round).err.splitlines() if "wandb is offline" in line)
     assert "WANDB_MODE=online" in refusal("dashboard", "--entity", "team")
     assert not server.requests and any("train/loss" in row for row in history(tmp_path))
+
+    server.is_up = True  # the one command in the log uploads every stage
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    subprocess.run(notice.partition("To upload: ")[2], shell=True, check=True, capture_output=True)
+    assert {run["name"] for run in server.runs} == {run.run_id for run in records(tmp_path, "run")}
+    assert len(server.runs) >= 5 and any(b"train/loss" in body for body in server.requests)
 
 
 def test_only_the_first_stage_waits_for_a_server_that_is_down(server, one_round, monkeypatch, tmp_path):
@@ -136,7 +142,7 @@ def test_utilisation_is_against_the_cards_own_dense_rate(card, tflops):
 def test_restarts_keep_one_id_and_lose_no_point(tones, tmp_path, server):
     for step in (1, 3, 99):
         settings = {"trainer": {"max_steps": 6, "callbacks": [spy("Interrupt", step=step, name="SIGTERM")]}}
-        assert "wandb sync" in hubert(*fit_arguments(tones, tmp_path / "fit", settings), fails=step < 6).err
+        hubert(*fit_arguments(tones, tmp_path / "fit", settings), fails=step < 6)
     assert len({run.run_id for run in records(tmp_path, "run")}) == 1 and not server.requests
     assert all(run.resume for run in records(tmp_path, "run"))  # or each part would replace the last on syncing
     for rows in (history(tmp_path), read_metrics(tmp_path / "fit")):

@@ -26,10 +26,11 @@ def idle_settings(command: str, settings: Settings, task: Task, encoder: object)
 
     if command != "fit":
         names = [name for name in model if name not in task.evaluation_settings]
-        add(f"it is for training, not for `hubert {command}`", "model", *names)
-        add(f"it is for training, not for `hubert {command}`", "data", "sampling", "min_seconds", "seed")
+        for_training = f"it is for training, not for `hubert {command}`"
+        add(for_training, "model", *names)
+        add(for_training, "data", "sampling", "min_seconds", "seed", "both_probability", "audio_probability")
         own = ", which has data.evaluation" if "evaluation" in data else ""
-        add(f"it is for training, not for `hubert {command}`{own}", "data", *TRAINING_MASKS)
+        add(for_training + own, "data", *TRAINING_MASKS)
     if command == "predict" or (command == "fit" and not data["valid"]):
         add("nothing is scored", "data", "evaluation")
     for name in ("noise", "overlap"):
@@ -38,6 +39,10 @@ def idle_settings(command: str, settings: Settings, task: Task, encoder: object)
         elif not (data[name]["probability"] or data[name]["in_evaluation"]):
             others = set(data[name]) - {"probability", "in_evaluation"}
             add(f"data.{name}.probability is 0", f"data.{name}", *others)
+        elif command != "fit":
+            add("every utterance gets the noise at snr_db", f"data.{name}", "probability", "snr_spread_db")
+        elif not data[name]["probability"]:
+            add(f"data.{name}.probability is 0", f"data.{name}", "snr_spread_db")
     if command == "fit" and data.get("masking") != "inputs":
         add("data.masking is not inputs", "data", "video_mask_probability", "video_mask_span")
     if command == "fit" and data.get("mask_probability") == 0:

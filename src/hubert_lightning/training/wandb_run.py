@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, ClassVar
 
-from hubert_lightning.system.files import write_text
+from hubert_lightning.system.files import RUN_FILE, write_text
 from hubert_lightning.system.signals import received_signals
 
 log = logging.getLogger(__name__)
@@ -160,7 +160,8 @@ class WandbRun:
             return self._start("offline")
         self._begin_sending(mode)
         if mode == "offline":
-            log.info("wandb is offline. To upload: %s", self._sync_command)
+            folder = self.folder.resolve()  # a stage's is one or two levels inside its run's
+            _say_how_to_upload(next((each for each in folder.parents[:2] if (each / RUN_FILE).is_file()), folder))
 
     def _begin_sending(self, mode: str) -> None:
         self._mode, self._sync_command = mode, shlex.join(["wandb", "sync", self.run.settings.sync_dir])
@@ -234,6 +235,12 @@ class WandbRun:
         if path and path.exists() and time.time() - path.stat().st_mtime < RETRY_SECONDS:
             return path.read_text()
         return None
+
+
+@cache
+def _say_how_to_upload(folder: Path) -> None:
+    """Once in a process. `wandb sync` does not search, and takes all the restarts in a folder named wandb."""
+    log.info("wandb is offline. To upload: find %s -name wandb -exec wandb sync {} +", shlex.quote(str(folder)))
 
 
 def in_thread(function: Callable[[], Any]) -> Future[Any]:
