@@ -197,7 +197,7 @@ def test_a_decoders_card_gives_the_beam_of_its_score_and_the_units_of_its_start(
     assert card.data.pipeline_tag == "automatic-speech-recognition" and "A 1-layer attention decoder" in card.text
     assert "| Attention decoder | `round2` |" in rows_of(card, "`finetune`")[0]
     assert "with a beam of 1, with no language model | WER" in rows_of(card, "This model")[0]
-    assert "5 units of layer 2 of another encoder" in card.text
+    assert "5 units of layer 2 of this model" in card.text  # the preset keeps the encoder frozen
 
 
 def test_a_run_of_the_first_release_is_exported(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -72,7 +73,7 @@ def test_after_wandb_offline_no_stage_or_job_goes_online(server, one_round, monk
     assert not server.requests and any("train/loss" in row for row in history(tmp_path))
 
     server.is_up = True  # the one command in the log uploads every stage
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     subprocess.run(notice.partition("To upload: ")[2], shell=True, check=True, capture_output=True)
     assert {run["name"] for run in server.runs} == {run.run_id for run in records(tmp_path, "run")}
     assert len(server.runs) >= 5 and any(b"train/loss" in body for body in server.requests)
