@@ -16,7 +16,7 @@ import yaml
 from job_spies import descendants
 from support import TINY_RECIPE, fit_arguments, hubert, refusal, spy
 from wandb_files import history, records
-from wandb_server import KEY, serving, without_login
+from wandb_server import KEY, received, serving, without_login
 
 from hubert_lightning.training import wandb_run
 from hubert_lightning.training.dashboard import BARS, CURVES, workspace
@@ -48,6 +48,13 @@ def wandb_command(*arguments):
     subprocess.run([sys.executable, "-m", "wandb", *arguments], check=True, capture_output=True)
 
 
+def upload_as_told(log, options=""):
+    (notice,) = (line for line in log.splitlines() if "wandb is offline" in line)
+    command = notice.partition("To upload: ")[2].replace("wandb sync", f"wandb sync {options}")
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.run(command, shell=True, env=os.environ | path, check=True, capture_output=True, text=True).stderr
+
+
 def test_the_mode_follows_the_login_and_its_host(server, monkeypatch, tones, tmp_path):
     assert WandbConfig().resolved_mode() == "offline"
     log = hubert(*fit_arguments(tones, tmp_path / "fit"), "--trainer.wandb.mode=online").err
@@ -68,15 +75,11 @@ def test_after_wandb_offline_no_stage_or_job_goes_online(server, one_round, monk
     scripts = [path.read_text() for path in tmp_path.rglob("*.sbatch")]
     assert scripts and all("export WANDB_MODE=offline\n" in script and KEY not in script for script in scripts)
     wandb.teardown()
-    (notice,) = (line for line in hubert(*one_round).err.splitlines() if "wandb is offline" in line)
+    log = hubert(*one_round).err
     assert "WANDB_MODE=online" in refusal("dashboard", "--entity", "team")
     assert not server.requests and any("train/loss" in row for row in history(tmp_path))
-
-    server.is_up = True  # the one command in the log uploads every stage
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    subprocess.run(notice.partition("To upload: ")[2], shell=True, check=True, capture_output=True)
-    assert {run["name"] for run in server.runs} == {run.run_id for run in records(tmp_path, "run")}
-    assert len(server.runs) >= 5 and any(b"train/loss" in body for body in server.requests)
+    listed = upload_as_told(log, "--dry-run")  # the stand-in server takes no artifacts
+    assert f"Would sync {len({run.run_id for run in records(tmp_path, 'run')})} run(s)" in listed
 
 
 def test_only_the_first_stage_waits_for_a_server_that_is_down(server, one_round, monkeypatch, tmp_path):
@@ -140,13 +143,18 @@ def test_utilisation_is_against_the_cards_own_dense_rate(card, tflops):
         assert peak_flops.__wrapped__(torch.device("cuda"), torch.bfloat16) == 1e12 * tflops
 
 
-def test_restarts_keep_one_id_and_lose_no_point(tones, tmp_path, server):
+def test_restarts_keep_one_id_and_lose_no_point(tones, tmp_path, server, monkeypatch):
+    log = ""
     for step in (1, 3, 99):
         settings = {"trainer": {"max_steps": 6, "callbacks": [spy("Interrupt", step=step, name="SIGTERM")]}}
-        hubert(*fit_arguments(tones, tmp_path / "fit", settings), fails=step < 6)
+        log += hubert(*fit_arguments(tones, tmp_path / "my fit", settings), fails=step < 6).err
     assert len({run.run_id for run in records(tmp_path, "run")}) == 1 and not server.requests
     assert all(run.resume for run in records(tmp_path, "run"))  # or each part would replace the last on syncing
-    for rows in (history(tmp_path), read_metrics(tmp_path / "fit")):
+    server.is_up = True
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    upload_as_told(log)
+    uploaded = received(server, (tmp_path / "my fit/wandb-id.txt").read_text())
+    for rows in (history(tmp_path), read_metrics(tmp_path / "my fit"), uploaded):
         assert [row["trainer/global_step"] for row in rows if "train/loss" in row] == [1, 2, 3, 4, 5, 6]
     assert not list(records(tmp_path, "artifact")) and not any("valid/audio" in row for row in history(tmp_path))
 
