@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import yaml
 from probe_helpers import write_speech
-from run_helpers import SVG, quick_runs
+from run_helpers import SVG, quick_runs, ran
 from support import TINY, hubert, refusal
 
 from hubert_lightning.pipeline.recipe import read_recipe
@@ -31,10 +31,6 @@ RECIPE = {
 }
 RUN = ["run", "recipe.yaml", "--train", "train.tsv", "--valid", "valid.tsv", "--phones", "valid.ctm", "--json"]
 MEASURED = ["score-dev", "score-test", "score-again", "align", "sweep", "abx-layers", "abx-own"]
-
-
-def ran(result):
-    return [line.split()[1] for line in result.err.splitlines() if line.startswith("[") and "report" not in line]
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ main()
 @pytest.fixture(scope="module", autouse=True)
 def cluster(offline_wandb):
     if not slurm_cluster.is_installed() and "CI" not in os.environ:
-        pytest.skip("Slurm is not installed")
+        pytest.skip("They need Slurm. Install slurmctld, slurmd, slurm-client and munge.")
     with slurm_cluster.running():
         yield
 

@@ -17,7 +17,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.code_record import require_recorded_code
 from hubert_lightning.pipeline.redo import begin
 from hubert_lightning.runs.lenders import require_borrowed
-from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.runs.stages import ERROR_FILE, PROGRESS_FILE, Run, Stage
 from hubert_lightning.settings.reading import merged
 from hubert_lightning.system.files import atomic_write, remove_partials, sole_writer, write_text
 from hubert_lightning.system.progress import Progress
@@ -29,7 +29,6 @@ from hubert_lightning.training.wandb_trial import Trial
 
 log = logging.getLogger(__name__)
 
-ERROR_FILE, PROGRESS_FILE, LOG_FILE = "error.txt", "progress.json", "log.txt"
 WANDB_FALLBACK_FILE = "stages/wandb-fallback.txt"
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.mixture import Sampling
@@ -16,7 +15,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.media.speech import load_detector
 from hubert_lightning.pipeline.recipe import Preparation
 from hubert_lightning.prepare.catalog import Catalog
-from hubert_lightning.prepare.contents import SOURCES_FILE, changed_file, changed_since_finished, same_files
+from hubert_lightning.prepare.contents import changed_since_finished, same_files
 from hubert_lightning.prepare.overlap import overlap
 from hubert_lightning.prepare.prepare import survey
 from hubert_lightning.runs.stages import Stage
@@ -88,14 +87,9 @@ class Input:
 
 
 def _holds(corpus: Corpus, source: Catalog) -> bool:
-    """As `changed_since_finished`, which would note the files' new times in a corpus that may be another run's."""
-    if corpus.header["settings"].get("selection", source.selection) != source.selection:
-        return False
-    try:
-        stored = safetensors.numpy.load_file(Path(corpus.location, SOURCES_FILE))
-    except (FileNotFoundError, safetensors.SafetensorError):
-        return changed_since_finished(source, corpus) is None
-    return changed_file(source, stored["digest"], stored["stamp"], corpus.has_video) is None
+    """The corpus may be another run's, so nothing is noted in it."""
+    has_same_rows = corpus.header["settings"].get("selection", source.selection) == source.selection
+    return has_same_rows and changed_since_finished(source, corpus, read_only=True) is None
 
 
 def open_input(name: str, source: str, preparation: Preparation) -> Input:

@@ -15,9 +15,9 @@ import torch
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.code_record import CODE_FILE
-from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, WANDB_FALLBACK_FILE, execute
+from hubert_lightning.pipeline.execute import WANDB_FALLBACK_FILE, execute
 from hubert_lightning.pipeline.trial import as_trial
-from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.runs.stages import ERROR_FILE, LOG_FILE, Run, Stage
 from hubert_lightning.system.files import write_text
 from hubert_lightning.system.signals import STOP_SIGNALS
 from hubert_lightning.system.slurm import own_job, requeueing_on
@@ -81,8 +81,7 @@ def _without_variables(error: BaseException) -> BaseException:
 
 
 def _cause(run: Run, stage: Stage, error: BaseException) -> str:
-    noted = run.notes(stage) / ERROR_FILE
-    return noted.read_text(errors="replace") if noted.exists() else str(error)
+    return run.note(stage, ERROR_FILE) or str(error)
 
 
 def _run_stage(run: Run, stage: Stage) -> None:

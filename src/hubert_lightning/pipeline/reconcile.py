@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.pipeline.execute import ERROR_FILE
 from hubert_lightning.pipeline.inputs import Input
 from hubert_lightning.pipeline.redo import stages_to_redo
 from hubert_lightning.prepare.prepare import require_same_source
-from hubert_lightning.runs.stages import FINETUNE, Run, Stage
+from hubert_lightning.runs.stages import ERROR_FILE, FINETUNE, Run, Stage
 from hubert_lightning.settings.resume_guard import require_same_settings
 from hubert_lightning.system.files import read_json, write_json
 
@@ -74,8 +73,7 @@ def repeats_redo(before: Run, begun: list[Stage], planned: Run, inputs: list[Inp
     if not (left and path.exists() and read_json(path) == names):
         return False
     redone = stages_to_redo(before, names)
-    errors = (before.notes(stage) / ERROR_FILE for stage in left if stage in redone)
-    if any(error.exists() and "--redo" in error.read_text(errors="replace") for error in errors):
+    if any("--redo" in before.note(stage, ERROR_FILE) for stage in left if stage in redone):
         return False  # it has failed in a way that asks for another
     try:
         reconcile(before, begun, planned)

@@ -6,7 +6,6 @@ from typing import Any
 
 from hubert_lightning.corpus.corpus import Corpus
 from hubert_lightning.corpus.labels import LabelSet
-from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
 from hubert_lightning.frames import FRAME_RATE, VIDEO_RATE, count_frames
 from hubert_lightning.pipeline.inputs import Input
@@ -117,14 +116,10 @@ def find_units(path: Path) -> list[SharedUnits]:
 def label_groups(run: Run, stage: Stage) -> list[dict[str, str | None]]:
     """For each set of units that a stage trains on, its label sets and their corpora. The validation's come last."""
     data = stage.calls[0]["data"]
-    corpora = [located(run, each) for each in (*data["train"], data["valid"])]
-    labels = [located(run, each) for each in data.get("train_labels", []) + data.get("valid_labels", [])]
+    corpora = [run.locate(each) for each in (*data["train"], data["valid"])]
+    labels = [run.locate(each) for each in data.get("train_labels", []) + data.get("valid_labels", [])]
     count = len(data.get("valid_labels", []))
     return [dict(zip(labels[number::count], corpora, strict=True)) for number in range(count)]
-
-
-def located(run: Run, location: str) -> str:
-    return location if is_url(location) else str(run.folder / location)
 
 
 def _in_run(run: Run, path: Path) -> list[SharedUnits]:
@@ -144,7 +139,7 @@ def _in_run(run: Run, path: Path) -> list[SharedUnits]:
             groups = [group for group in groups if any(Path(labels).parents[1] == path for labels in group)]
         return [SharedUnits([name], group) for group in groups]
     for call in run.calls("label"):  # scored units have labels for the validation audio alone
-        codebook, labels = run.folder / call["codebook"], located(run, call["labels"])
+        codebook, labels = run.folder / call["codebook"], run.locate(call["labels"])
         if path in codebook.parents:
             if not codebook.exists():
                 raise UserError(f"{path} has no codebook yet. Wait for it, as `hubert status {run.folder}` shows.")

@@ -8,7 +8,7 @@ from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.inputs import Input, open_input
 from hubert_lightning.pipeline.recipe import Preparation, Recipe, Units
-from hubert_lightning.pipeline.shared_units import SharedUnits, find_units, label_groups, located
+from hubert_lightning.pipeline.shared_units import SharedUnits, find_units, label_groups
 from hubert_lightning.runs.artifacts import fingerprint_of
 from hubert_lightning.runs.lenders import maker_elsewhere, run_holding
 from hubert_lightning.runs.stages import Run, Stage
@@ -26,7 +26,7 @@ class Sharing:
                 self.targets[name] = self._open(name, each.targets)
         self.units = [each for targets in self.targets.values() for each in targets if isinstance(each, SharedUnits)]
         self._labelled = [corpus for each in self.units for corpus in each.labels.values() if corpus]
-        theirs = [located(run, each) for run in self._lenders for each in _corpora_of(run)]
+        theirs = [run.locate(each) for run in self._lenders for each in _corpora_of(run)]
         self._corpora = [each for each in dict.fromkeys(self._labelled + theirs) if not is_url(each)]
 
     @property
@@ -39,11 +39,11 @@ class Sharing:
         if not self.lender:
             raise UserError(f"Give the audio as --{split}. It can be left out only if the targets are another run's.")
         sources = []
-        for location in (located(self.lender, each) for each in self.lender.corpora[split]):
+        for location in (self.lender.locate(each) for each in self.lender.corpora[split]):
             if Corpus.exists(location):
                 sources.append(location)
             elif maker := maker_elsewhere(f"{location}/corpus.json"):
-                sources += [call["source"] for call in maker[1].calls if located(maker[0], call["corpus"]) == location]
+                sources += [call["source"] for call in maker[1].calls if maker[0].locate(call["corpus"]) == location]
             else:
                 raise UserError(
                     f"{location}, which {self.lender.folder} used, has gone. Give its new place as --{split}."
@@ -125,6 +125,6 @@ def _will_prepare(location: str, each: Input) -> bool:
     if not (maker := maker_elsewhere(f"{location}/corpus.json")) or not each.preparation:
         return False
     run, stage = maker
-    (source,) = (call["source"] for call in stage.calls if located(run, call["corpus"]) == location)
+    (source,) = (call["source"] for call in stage.calls if run.locate(call["corpus"]) == location)
     is_same_source = Path(source).resolve() == Path(each.preparation["source"]).resolve()
     return is_same_source and stage.settings[Path(location).name] == each.fingerprint

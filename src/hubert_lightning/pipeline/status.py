@@ -4,10 +4,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from hubert_lightning.pipeline.execute import ERROR_FILE, LOG_FILE, PROGRESS_FILE
 from hubert_lightning.pipeline.slurm.jobs import JOB_FILE, QueueEntry, job_names, queue
-from hubert_lightning.runs.lenders import gone_message, maker_elsewhere
-from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.runs.lenders import gone_message, maker_elsewhere, missing_borrowed
+from hubert_lightning.runs.stages import ERROR_FILE, LOG_FILE, PROGRESS_FILE, Run, Stage
 from hubert_lightning.system.files import has_writer, read_json
 
 
@@ -36,7 +35,7 @@ def status(folder: Path) -> list[dict[str, Any]]:
 def _row(run: Run, stage: Stage, entries: list[QueueEntry]) -> dict[str, Any]:
     notes = run.notes(stage)
     state, cause = _state(run, stage, entries)
-    jobs = list(dict.fromkeys(entry.id for entry in entries)) or _text(notes / JOB_FILE).split()
+    jobs = list(dict.fromkeys(entry.id for entry in entries)) or run.note(stage, JOB_FILE).split()
     row = {"stage": stage.name, "state": state, "job": ",".join(jobs) or None, "progress": None, "time_left": None}
     if state != "done" and (notes / PROGRESS_FILE).exists():
         progress = read_json(notes / PROGRESS_FILE)
@@ -64,21 +63,17 @@ def _state(run: Run, stage: Stage, entries: list[QueueEntry]) -> tuple[str, str 
     waiting = [entry.reason for entry in entries if entry.is_active]
     if waiting and not failures:  # a pre-empted rank may have left an error behind
         return "queued", None if waiting[0] in ("None", "Dependency") else waiting[0]
-    if cause := _text(notes / ERROR_FILE):
+    if cause := run.note(stage, ERROR_FILE):
         return "failed", cause
     if failures:
-        return "failed", " ".join([f"SLURM reports {failures[0]}.", *_text(notes / LOG_FILE).splitlines()[-1:]])
+        return "failed", " ".join([f"SLURM reports {failures[0]}.", *run.note(stage, LOG_FILE).splitlines()[-1:]])
     if "CANCELLED" in states:
         return "cancelled", None
     return "stopped" if run.has_begun(stage) or (notes / LOG_FILE).exists() else "waiting", None
 
 
 def _unmade_elsewhere(run: Run, stage: Stage) -> str | None:
-    missing = [path for path in stage.inputs if path in run.borrowed and not Path(path).exists()]
+    missing = missing_borrowed(run, stage)
     if missing and (maker := maker_elsewhere(missing[-1])):
         return f"It needs {maker[1].name} of {maker[0].folder}."
     return gone_message(stage, missing[-1]) if missing else None
-
-
-def _text(path: Path) -> str:
-    return path.read_text(errors="replace").strip() if path.exists() else ""

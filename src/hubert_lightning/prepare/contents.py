@@ -75,8 +75,11 @@ def save_digests(folder: Path, digests: np.ndarray, stamps: np.ndarray) -> None:
         file.write(safetensors.numpy.save({"digest": digests, "stamp": stamps}))
 
 
-def changed_since_finished(catalog: Catalog, corpus: Corpus) -> Record | None:
-    """A file that is not what it was. The catalog must list what the corpus was made from."""
+def changed_since_finished(catalog: Catalog, corpus: Corpus, read_only: bool = False) -> Record | None:
+    """A file that is not what it was. The catalog must list what the corpus was made from.
+
+    Unless `read_only`, the corpus notes the new stamps of files that were merely touched.
+    """
     folder = Path(corpus.location)
     try:
         stored = safetensors.numpy.load((folder / SOURCES_FILE).read_bytes())
@@ -85,7 +88,7 @@ def changed_since_finished(catalog: Catalog, corpus: Corpus) -> Record | None:
     stamps = catalog.stamps(corpus.has_video)
     if changed := changed_file(catalog, stored["digest"], stored["stamp"], corpus.has_video):
         return changed
-    if not np.array_equal(stamps, stored["stamp"]):
+    if not read_only and not np.array_equal(stamps, stored["stamp"]):
         with suppress(OSError):  # in a read-only corpus, the files are read again next time
             save_digests(folder, stored["digest"], stamps)
     return None

@@ -28,3 +28,8 @@ RESULT_COLUMNS = {  # the main figures first, where a phone shows them
     "phone_purity": ("Phone purity", ".3f"),
     "cluster_purity": ("Cluster purity", ".3f"),
 }
+
+
+def interval(bounds: list[float] | None) -> str | None:
+    """Of an error rate."""
+    return f"{bounds[0]:.2%} to {bounds[1]:.2%}" if bounds else None

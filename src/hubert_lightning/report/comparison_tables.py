@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from hubert_lightning.report.columns import RESULT_COLUMNS
+from hubert_lightning.report.columns import RESULT_COLUMNS, interval
 from hubert_lightning.runs.comparing.arm import UNKNOWN, Arm, Data
 from hubert_lightning.runs.comparing.sections import Section
 
@@ -86,9 +86,7 @@ def as_text(value: Any) -> str:
 
 
 def _figures(arm: Arm) -> dict[str, Any]:
-    figures = arm.scores | arm.cost.row
-    if bounds := figures.get("wer_interval"):
-        figures["wer_interval"] = f"{bounds[0]:.2%} to {bounds[1]:.2%}"
+    figures = arm.scores | arm.cost.row | {"wer_interval": interval(arm.scores.get("wer_interval"))}
     about, seconds = "~" * arm.cost.is_estimate, round(3600 * arm.cost.hours)
     figures["wall_time"] = (
         f"{about}{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}" if arm.cost.hours else None

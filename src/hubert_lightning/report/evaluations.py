@@ -5,6 +5,7 @@ from itertools import cycle
 from typing import Any
 
 from hubert_lightning.report import page, plots
+from hubert_lightning.report.columns import interval
 from hubert_lightning.report.curves import read_curves
 from hubert_lightning.report.quality import EXPLANATIONS, LAYER_SCORES
 from hubert_lightning.runs.scores import measured, probe_rows
@@ -84,7 +85,7 @@ def _score(result: dict[str, Any]) -> Section:
     rows: Rows = [result | {"group": "all"}]
     for kind in ("language", "speaker"):
         rows += [row | {"group": f"{kind} {row[kind] or 'unknown'}"} for row in result.get(f"by_{kind}", ())]
-    shown = [row | {name: _interval(row[name]) for name in ("wer_interval", "cer_interval")} for row in rows]
+    shown = [row | {name: interval(row[name]) for name in ("wer_interval", "cer_interval")} for row in rows]
     about = "Decoding is greedy."
     if "lm_weight" in result:
         about = (
@@ -104,10 +105,6 @@ def _score(result: dict[str, Any]) -> Section:
             )
         )
     return "Error rates", about, parts
-
-
-def _interval(bounds: list[float] | None) -> str | None:
-    return f"{bounds[0]:.2%} to {bounds[1]:.2%}" if bounds else None
 
 
 def _align(result: dict[str, Any]) -> Section:

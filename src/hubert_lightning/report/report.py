@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hubert_lightning.corpus.corpus import Corpus
-from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.evaluation.quality import count_labels
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.report import page, plots
@@ -145,7 +144,7 @@ def _cautions(run: Run) -> Iterator[str]:
 def _usages(run: Run, validation: Validation) -> Iterator[dict[str, Any]]:
     for stage in (stage for stage in run.stages if stage.kind == "train"):
         with validation.optional(f"The audio of {stage.name} is not counted."):
-            places = [each if is_url(each) else run.folder / each for each in stage.calls[0]["data"]["train"]]
+            places = [run.locate(each) for each in stage.calls[0]["data"]["train"]]
             if all(map(Corpus.exists, places)):
                 corpora = [Corpus(each) for each in places]
                 row = {"stage": stage.name} | Usage(stage, [Lengths.of_corpus(each) for each in corpora]).row

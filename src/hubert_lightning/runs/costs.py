@@ -4,10 +4,9 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from hubert_lightning.runs.stages import Run, Stage
+from hubert_lightning.runs.stages import LOG_FILE, SCRIPT_FILE, Run, Stage
 from hubert_lightning.training.attempts import Attempt, read_attempts
 from hubert_lightning.training.wandb_run import STEP_KEY
 
@@ -49,9 +48,9 @@ def stage_cost(run: Run, stage: Stage, metrics: list[dict[str, Any]]) -> Cost:
     if stage.kind == "train":
         logged_seconds = training_seconds(metrics, stage.settings["data"]["batch_seconds"])
     if not attempts:  # only a stage that ran to its end outside SLURM has this line
-        times = re.findall(rf"^{re.escape(stage.name)} took ([\d.]+) s$", _text(notes / "log.txt"), re.MULTILINE)
+        times = re.findall(rf"^{re.escape(stage.name)} took ([\d.]+) s$", run.note(stage, LOG_FILE), re.MULTILINE)
         logged_seconds = max([logged_seconds, *map(float, times[-1:])])
-    return cost_of(attempts, logged_seconds, _gpus_asked_for(_text(notes / "job.sbatch")))
+    return cost_of(attempts, logged_seconds, _gpus_asked_for(run.note(stage, SCRIPT_FILE)))
 
 
 def cost_of(attempts: list[Attempt], logged_seconds: float, gpus: int | None = None) -> Cost:
@@ -91,7 +90,3 @@ def _gpus_asked_for(script: str) -> int | None:
         return None
     gpus = re.search(r"^#SBATCH --gres=gpu.*:(\d+)$", script, re.MULTILINE)
     return int(nodes[1]) * int(gpus[1]) if gpus else 0
-
-
-def _text(path: Path) -> str:
-    return path.read_text(errors="replace") if path.exists() else ""

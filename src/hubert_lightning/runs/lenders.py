@@ -19,6 +19,11 @@ def maker_elsewhere(path: str) -> tuple[Run, Stage] | None:
     return (run, stage) if run and stage else None
 
 
+def missing_borrowed(run: Run, stage: Stage) -> list[str]:
+    """Those of its inputs that have gone, or that another run has yet to make."""
+    return [path for path in stage.inputs if path in run.borrowed and not Path(path).exists()]
+
+
 def require_borrowed(run: Run, stage: Stage) -> None:
     """A job may start days after it was planned. This run can make none of these again, so a change is refused."""
     if not any(path in run.borrowed for path in stage.inputs):

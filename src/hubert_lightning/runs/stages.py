@@ -14,6 +14,7 @@ from hubert_lightning.system.files import RUN_FILE, fingerprint, read_json, requ
 FORMAT_VERSION = 1
 REPORT_FILE, LAYERS_FILE = "report.html", "layers.json"
 RESULT_FILE, ERRORS_FILE = "result.json", "errors.jsonl"  # in the folder of a stage that measures
+ERROR_FILE, PROGRESS_FILE, LOG_FILE, SCRIPT_FILE = "error.txt", "progress.json", "log.txt", "job.sbatch"  # its notes
 AUTOENCODER, FINETUNE = "autoencoder", "finetune"  # the parts of a recipe that train, beside its rounds
 GONE = "gone"  # matches no fingerprint
 OWN_SETTINGS = "set of settings or files"  # an input of a stage that measures, which is made again when they change
@@ -211,3 +212,14 @@ class Run:
     def notes(self, stage: Stage) -> Path:
         """The folder of a stage's log, progress, error and job script."""
         return self.folder / "stages" / stage.name
+
+    def note(self, stage: Stage, name: str) -> str:
+        """The text of one of a stage's notes. It is empty if there is no such file."""
+        try:
+            return (self.notes(stage) / name).read_text(errors="replace").strip()
+        except FileNotFoundError:
+            return ""
+
+    def locate(self, location: str) -> str:
+        """The absolute path or the URL of a corpus or a label set."""
+        return location if is_url(location) else str(self.folder / location)

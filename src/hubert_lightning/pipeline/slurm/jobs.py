@@ -7,8 +7,8 @@ from pathlib import Path
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.slurm.site import Resources, Site, resources_for
-from hubert_lightning.runs.lenders import gone_message, maker_elsewhere
-from hubert_lightning.runs.stages import SHARDED, Run, Stage
+from hubert_lightning.runs.lenders import gone_message, maker_elsewhere, missing_borrowed
+from hubert_lightning.runs.stages import LOG_FILE, SCRIPT_FILE, SHARDED, Run, Stage
 from hubert_lightning.settings.classes import import_variables
 from hubert_lightning.system import slurm
 from hubert_lightning.system.files import fingerprint
@@ -59,7 +59,7 @@ def jobs_of(run: Run, stage: Stage, site: Site) -> list[Job]:
     resources, notes = resources_for(stage, site), run.notes(stage)
     *array, name = job_names(run, stage)
     command = f"-m hubert_lightning stage {shlex.quote(str(run.folder))} {stage.name}"
-    log = f"--output=stages/{stage.name}/log.txt"
+    log = f"--output=stages/{stage.name}/{LOG_FILE}"
     jobs = []
     if array:
         options = [log, f"--array=0-{resources.array - 1}"]
@@ -71,7 +71,7 @@ def jobs_of(run: Run, stage: Stage, site: Site) -> list[Job]:
     if stage.kind == "train":
         command += f" --devices {resources.tasks_per_node} --nodes {resources.nodes}"
     text = script(name, resources, [log], command, warn=stage.kind == "train", ranks=stage.kind == "train")
-    return [*jobs, Job(stage, name, notes / "job.sbatch", text)]
+    return [*jobs, Job(stage, name, notes / SCRIPT_FILE, text)]
 
 
 def script(
@@ -130,7 +130,7 @@ def is_queued(run: Run, stage: Stage, active: dict[str, str]) -> bool:
 def lenders_jobs(run: Run, stage: Stage, can_wait: bool = True) -> list[str]:
     """The ids of other runs' jobs that are to make what a stage borrows. It is refused if no job will."""
     ids = []
-    for path in (path for path in stage.inputs if path in run.borrowed and not Path(path).exists()):
+    for path in missing_borrowed(run, stage):
         if not (maker := maker_elsewhere(path)):
             raise UserError(gone_message(stage, path))
         lender, making = maker

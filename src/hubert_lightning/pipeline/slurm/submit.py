@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from hubert_lightning.errors import UserError
 from hubert_lightning.pipeline.code_record import record_code
-from hubert_lightning.pipeline.execute import ERROR_FILE, WANDB_FALLBACK_FILE
+from hubert_lightning.pipeline.execute import WANDB_FALLBACK_FILE
 from hubert_lightning.pipeline.slurm.jobs import JOB_FILE, Job, QueueEntry, active_jobs, jobs_of, lenders_jobs, queue
 from hubert_lightning.pipeline.slurm.site import Site
-from hubert_lightning.runs.stages import Run
+from hubert_lightning.runs.stages import ERROR_FILE, Run
 from hubert_lightning.system import slurm
 from hubert_lightning.system.files import write_text
 

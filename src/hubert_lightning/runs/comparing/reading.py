@@ -9,7 +9,7 @@ from hubert_lightning.errors import UserError
 from hubert_lightning.runs.comparing.arm import NOT_RECORDED, UNKNOWN, Arm, Data, code_of, dotted, known
 from hubert_lightning.runs.comparing.training import PLACES, fit_arm, is_training_folder, listed, spelling, training_arm
 from hubert_lightning.runs.costs import stage_cost, total
-from hubert_lightning.runs.stages import FINETUNE, GONE, Run, Stage
+from hubert_lightning.runs.stages import ERROR_FILE, FINETUNE, GONE, Run, Stage
 from hubert_lightning.system.files import RUN_FILE, has_writer, read_json
 from hubert_lightning.training.attempts import code_name
 from hubert_lightning.training.logged import read_metrics
@@ -98,7 +98,7 @@ class _RunReader:
                 settings |= dotted({"prepare": stage.settings["prepare"]})
         arm = Arm(self.name, "", "run", self._state(work), settings, cost)
         if failed := [stage for stage in run.stages if self._state([stage]) == "failed"]:
-            arm.cause = f"{failed[0].name}: {self._error_file(failed[0]).read_text(errors='replace').strip()}"
+            arm.cause = f"{failed[0].name}: {run.note(failed[0], ERROR_FILE)}"
         return arm
 
     def _training(self, stage: Stage) -> Arm:
@@ -185,15 +185,12 @@ class _RunReader:
                 states.add("done")
             elif has_writer(self.run.notes(stage)):
                 states.add("running")
-            elif self._error_file(stage).exists():
+            elif self.run.note(stage, ERROR_FILE):
                 states.add("failed")
             else:
                 states.add("stopped" if self.run.has_begun(stage) else "waiting")
         worst = min(states, key=STATES.index, default="done")
         return "stopped" if worst == "waiting" and "done" in states else worst
-
-    def _error_file(self, stage: Stage) -> Path:
-        return self.run.notes(stage) / "error.txt"
 
     def _folder(self, stage: Stage) -> Path:
         return (self.run.folder / stage.outputs[0]).parent
