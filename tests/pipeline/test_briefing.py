@@ -130,11 +130,21 @@ def test_fine_tuning_counts_what_its_data_module_leaves_out():
     assert hubert(*command(corpus, *tune, *options_in(message))).json["training"]["finetune"]["hours"] > row["hours"]
 
 
-def test_validation_audio_that_fine_tuning_cannot_score_is_refused_first():
+@pytest.mark.parametrize("preset", ["--finetune.preset=small-ctc", "--finetune.preset=lips-small-decoder"])
+def test_validation_audio_that_fine_tuning_cannot_score_is_refused_first(preset):
     write("train", 2.5, 2, "a b")
     shutil.rmtree("valid")
     write("valid", 70, text="a b", rate=1000)
-    message = refusal(*command("train", "--finetune.preset=small-ctc"))
+    message = refusal(*command("train", preset))
     assert "an utterance of 70 s" in message
-    hubert(*command("train", "--finetune.preset=small-ctc", "--dry-run", *options_in(message)))
+    hubert(*command("train", preset, "--dry-run", *options_in(message)))
     assert json.loads(Path("run/run.json").read_text())["stages"][-2]["settings"]["data"]["pack_seconds"] == 70
+
+
+def test_a_dry_run_says_each_thing_once():
+    write("train", 2.5)
+    words = [word for word in command("train", "--dry-run", "--slurm=example", recipe="base") if word != "--json"]
+    result = hubert(*words)
+    assert "round1.train trains on" in result.err and "passes over" in result.err and "passes" not in result.out
+    assert re.search(r"^round1.train +\d+\.\d+$", result.out, re.MULTILINE) and "sbatch" not in result.out
+    assert result.out.endswith(f"The job scripts are in {Path('run/stages').resolve()}\n")

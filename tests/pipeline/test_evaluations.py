@@ -30,6 +30,7 @@ RECIPE = {
     "probe": {"preset": "quick", **SHORT, "speaker": {"valid": "heard.tsv"}},
 }
 RUN = ["run", "recipe.yaml", "--train", "train.tsv", "--valid", "valid.tsv", "--phones", "valid.ctm", "--json"]
+DECODER = "--finetune.preset=lips-small-decoder"
 MEASURED = ["score-dev", "score-test", "score-again", "align", "sweep", "abx-layers", "abx-own"]
 
 
@@ -117,3 +118,25 @@ def test_an_entry_that_a_flag_adds_leaves_the_recipes_own_alone():
 )
 def test_mistakes_are_refused_before_anything_runs(finished, flag, words):
     assert words in refusal(*RUN, "--out=refused", flag) and not Path("refused").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "align: finetune has a decoder, which gives no times"),
+        (["--score.dev.ctc_weight=0.3"], "score.dev: finetune has no CTC head"),
+        (["--score.dev.length_penalty=2", "--finetune.model.search.beam=1"], "no choice of lengths"),
+    ],
+)
+def test_what_a_decoder_cannot_do_is_refused_before_it_is_trained(finished, flags, words):
+    assert words in refusal(*RUN, "--out=refused", DECODER, *flags) and not Path("refused").exists()
+
+
+def test_a_decoder_with_a_ctc_head_is_scored_with_it_and_the_report_names_its_search(finished):
+    shutil.copytree("run", "joint")
+    others = [f"--{name}=null" for name in ("align", "score.test", "score.again")]
+    search = ["--finetune.model.ctc_weight=0.5", "--score.dev.ctc_weight=0.3", "--score.dev.beam=2"]
+    hubert(*RUN, "--out=joint", "--redo", "finetune", DECODER, *others, *search)
+    assert (
+        "The decoder searches with a beam of 2, and CTC has a weight of 0.3." in Path("joint/report.html").read_text()
+    )

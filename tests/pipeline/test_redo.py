@@ -118,6 +118,11 @@ def test_repeating_an_interrupted_redo_continues_it():
     assert result.json[1]["clusters"] == 4 and not Path("run/set-aside/2").exists()
 
 
+def test_rounds_that_are_done_need_not_fit_the_devices_of_a_later_command():
+    assert "cannot be shared equally" in refusal(*command(), "--trainer.devices=3", "--redo", "round2.train")
+    assert ran(hubert(*command(), "--trainer.devices=3")) == []
+
+
 def test_a_removed_round_is_set_aside_only_when_asked():
     assert "add --redo round2.cluster" in refusal(*command(), "--rounds.round2=null")
     assert len(hubert(*command(), "--rounds.round2=null", "--redo", "round2.cluster").json) == 1

@@ -60,7 +60,7 @@ class Briefing:
                     f"{usage.stage.name} would leave out {whole}{files:.0%} of the files and {hours:.0%} of the hours: "
                     f"{usage.reasons}. {remedy}."
                 )
-            if "symbols" in usage.stage.settings["data"]:
+            if usage.stage.settings["data"].keys() & {"symbols", "pieces"}:
                 self._require_scorable(usage.stage)
 
     @property

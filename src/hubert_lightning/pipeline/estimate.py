@@ -1,5 +1,7 @@
 """What a run will cost, from its arithmetic and from the rates in docs/figures.md."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,19 @@ TYPICAL_SECONDS = 12
 # Measured on an H100 with release 0.3.0.
 SHORTEST_UPDATE_SECONDS = 0.044  # a small model waits for the host, however fast the card
 LABELLING_RATE = 3325  # audio-seconds per second, at layer 6 of base. MFCC ran at about the same.
+
+
+class Forecast(dict):
+    """What --dry-run prints. A terminal has had the lines on training and the cautions already, in the log."""
+
+    def blocks(self) -> Iterator[str | list[dict[str, Any]]]:
+        yield from (f"{name}: {self[name]:.3f}" for name in ("audio_hours", "disk_gb"))
+        yield [{"stage": name, "gpu_hours": hours} for name, hours in self["gpu_hours"].items()]
+        yield self["basis"]
+        if "would_set_aside" in self:
+            yield f"These would be set aside: {', '.join(self['would_set_aside'])}"
+        if "scripts" in self:
+            yield f"The job scripts are in {Path(min(self['scripts'].values())).parents[1]}"
 
 
 def estimate(plan: Plan, sustained_tflops: float) -> dict[str, Any]:

@@ -33,6 +33,8 @@ from hubert_lightning.units.features import BUILT_IN
 if TYPE_CHECKING:
     from hubert_lightning.pipeline.plan import Plan
 
+WITH_DECODERS = (EncoderDecoder, SequenceToSequence)
+
 
 def measure_stage(name: str, measure: Measure, plan: "Plan") -> Stage:
     """`plan` has the stages that come before it."""
@@ -59,8 +61,8 @@ class _Planner:
         self.reads: list[str] = []
         """What it reads of the run's own."""
         self.facts: dict[str, Any] = {}
-        self.have_decoders: list[bool] = []
-        """For each recogniser that it runs."""
+        self.recognisers: dict[str, Any] = {}
+        """By name, each that it runs, or the task that is to train it."""
 
     def score(self) -> None:
         options = self.arguments
@@ -86,12 +88,12 @@ class _Planner:
                 self._file("against", against)
             else:
                 self._recogniser("against", against)
-        Decoding(**{each.name: options[each.name] for each in fields(Decoding)}).require_effect(self.have_decoders)
+        self._require_decodable(Decoding(**{each.name: options[each.name] for each in fields(Decoding)}))
         options["errors"] = f"{self.name}/{ERRORS_FILE}"
 
     def align(self) -> None:
         self._recognise()
-        if any(self.have_decoders):
+        if isinstance(self.recognisers[self.subject], WITH_DECODERS):
             raise UserError(f"{self.subject} has a decoder, which gives no times. {NEEDS_CTC}")
         self.arguments["out"] = f"{self.name}/{'times.ctm' if self.measure.format == 'ctm' else 'textgrids'}"
 
@@ -148,12 +150,22 @@ class _Planner:
         if name in self.plan.models.own and name != FINETUNE:
             raise UserError(f"{name} has no recognition head. Add a section `finetune`, and leave out `{key}`.")
         shape = self._model(key, name)
-        if name == FINETUNE:
-            self.have_decoders.append(isinstance(self.plan.trainings[FINETUNE].task, SequenceToSequence))
-        else:
-            self.have_decoders.append(isinstance(load_recognizer(self.arguments[key]), EncoderDecoder))
+        is_planned = name == FINETUNE
+        self.recognisers[name] = self.plan.trainings[name].task if is_planned else load_recognizer(self.arguments[key])
         assert isinstance(shape, EncoderConfig)
         return require_streams(name, shape, self.arguments["streams"])
+
+    def _require_decodable(self, decoding: Decoding) -> None:
+        decoding.require_effect([isinstance(each, WITH_DECODERS) for each in self.recognisers.values()])
+        for name, each in self.recognisers.items():
+            if isinstance(each, WITH_DECODERS):
+                search = decoding.applied_to(each.search)
+                if search.ctc_weight and not each.ctc_weight:
+                    raise UserError(
+                        f"{name} has no CTC head for `ctc_weight`. Leave it out, or train with a model.ctc_weight."
+                    )
+                if search.beam == 1 and decoding.length_penalty is not None:
+                    raise UserError("A beam of 1 has no choice of lengths. Leave out `length_penalty`.")
 
     def _model(self, key: str, name: str) -> Shape:
         self.arguments[key], shape, self.identities[key] = self.plan.models.find(name)

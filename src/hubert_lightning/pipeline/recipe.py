@@ -32,7 +32,7 @@ from hubert_lightning.units.quantizer import Quantizer
 
 TEACHER = "teacher"
 FIT_SECTIONS = ("model", "data", "trainer")
-RESERVED_NAMES = (TEACHER, AUTOENCODER, "corpus", "stages", "finetune", *BUILT_IN)
+RESERVED_NAMES = (TEACHER, AUTOENCODER, "corpus", "stages", "set-aside", "finetune", *BUILT_IN)
 SWEPT = {"clusters": "k{}", "lattice": "{}", "context": "context{}"}  # and how each shows in a name
 
 

@@ -12,7 +12,7 @@ from hubert_lightning.data.dealing import packs_per_rank
 from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.alignments import require_phones_for_tier
 from hubert_lightning.pipeline.briefing import Briefing
-from hubert_lightning.pipeline.estimate import estimate
+from hubert_lightning.pipeline.estimate import Forecast, estimate
 from hubert_lightning.pipeline.evaluations import PROBE, ProbeTask
 from hubert_lightning.pipeline.local import local_devices, run_locally
 from hubert_lightning.pipeline.plan import Plan
@@ -92,7 +92,8 @@ def run(
     train, valid = train or sharing.audio("train"), valid or sharing.audio("valid")[0]
     active = active_jobs(before) if before else {}
     plan = Plan(settings, train, valid, phones, teacher, _begun(before, active, redone), phone_tier, sharing)
-    _require_even_shares(plan, site)
+    to_do = [stage for stage in plan.stages if stage.name not in [each.name for each in done]]
+    _require_even_shares(to_do, site)
     briefing = Briefing(plan, out)
     briefing.require_enough()
     if out.exists() and not (out / RUN_FILE).exists() and any(not path.name.startswith(".") for path in out.iterdir()):
@@ -110,7 +111,7 @@ def run(
         phone_tier=phone_tier,
         borrowed=sharing.borrowed(plan.stages),
     )
-    for stage in (stage for stage in plan.stages if stage.name not in [each.name for each in done]):
+    for stage in to_do:
         lenders_jobs(planned, stage, can_wait=bool(site))
 
     with sole_writer(out):
@@ -241,7 +242,7 @@ def _begun(run: Run | None, active: dict[str, str], redone: list[Stage]) -> list
     return [stage for stage in kept if run.has_begun(stage) or is_queued(run, stage, active)]
 
 
-def _forecast(plan: Plan, planned: Run, site: Site | None, briefing: Briefing, redone: list[Stage]) -> dict[str, Any]:
+def _forecast(plan: Plan, planned: Run, site: Site | None, briefing: Briefing, redone: list[Stage]) -> Forecast:
     tflops = site["train"].sustained_tflops if site else Resources.sustained_tflops
     extras = {
         "training": {usage.stage.name: usage.row for usage in briefing.usages},
@@ -249,11 +250,11 @@ def _forecast(plan: Plan, planned: Run, site: Site | None, briefing: Briefing, r
         "would_set_aside": [stage.name for stage in redone],
         "scripts": {job.name: str(job.path) for job in write_scripts(planned, site)} if site else {},
     }
-    return estimate(plan, tflops) | {name: value for name, value in extras.items() if value}
+    return Forecast(estimate(plan, tflops) | {name: value for name, value in extras.items() if value})
 
 
-def _require_even_shares(plan: Plan, site: Site | None) -> None:
-    for stage in (stage for stage in plan.stages if stage.kind == "train"):
+def _require_even_shares(stages: list[Stage], site: Site | None) -> None:
+    for stage in (stage for stage in stages if stage.kind == "train"):
         resources = resources_for(stage, site) if site else None
         devices = resources.nodes * resources.tasks_per_node if resources else local_devices(stage)
         if (

@@ -91,6 +91,9 @@ def _score(result: dict[str, Any]) -> Section:
         about = (
             f"The language model has a weight of {result['lm_weight']:g} and a word score of {result['word_score']:g}."
         )
+    elif result.get("beam", 1) > 1:
+        joint = f", and CTC has a weight of {result['ctc_weight']:g}" if result["ctc_weight"] else ""
+        about = f"The decoder searches with a beam of {result['beam']}{joint}."
     if shared := result.get("also_tuned_on"):
         about += f" They were tuned on {shared:,} of these very utterances, so the scores are too good."
     if len(rows) > MAX_GROUPS:
