@@ -163,6 +163,28 @@ def test_a_trained_arm_outlives_the_run_that_it_borrowed_from():
     assert ran(more) == ["prepare", "x.cluster", "x.label", "x.evaluate"]
 
 
+def test_an_arm_follows_scored_units_that_are_set_aside_and_never_reports_the_new_ones_as_its_own():
+    rows = hubert(*arm("first/final")).json
+    hubert(*FIRST, "--redo", "final", "--scored.final.clusters=2")
+    assert "The units of round1 are not shown" in hubert("report", "arm").err
+    assert "<h2>Unit usage" not in Path("arm/report.html").read_text()
+    again = hubert(*arm("first/set-aside/1/final"))
+    assert ran(again) == [] and again.json == rows
+
+
+def test_an_arms_report_shows_no_audio_that_the_first_run_has_prepared_since():
+    hubert(*arm())
+    hubert("run", "recipe.yaml", "--train=valid", "--valid=noisy", "--out=first", "--redo", "prepare")
+    said = hubert("report", "arm").err
+    assert "The validation audio is not shown" in said and "The audio of round1.train is not counted" in said
+
+
+def test_audio_that_is_still_to_be_prepared_needs_the_first_runs_settings():
+    hubert("run", "recipe.yaml", *AUDIO, "--out", "planned", "--dry-run", "--prepare.language=en")
+    assert "Give the same sources and --prepare settings" in refusal(*arm("planned/round1"))
+    assert "Run or submit that run first" in refusal(*arm("planned/round1"), "--prepare.language=en")
+
+
 def test_labels_that_are_still_to_be_made_are_named():
     hubert("run", "recipe.yaml", *AUDIO, "--out", "planned", "--dry-run")
     assert "which prepare of" in refusal(*arm("planned/round1"))

@@ -235,6 +235,16 @@ def test_one_arm_is_submitted_again_while_the_others_keep_their_jobs(arms):
     )
 
 
+def test_a_queued_arm_follows_the_first_run_to_its_new_jobs(arms):
+    held = [*arms, "--site.sbatch=[--hold]"]
+    ahead = ["run", "one.yaml", "--targets", "run/round1", "--out", "other", *held[-4:]]
+    hubert(*held)
+    hubert(*ahead)
+    hubert("cancel", "run")
+    labelling = next(row["job"].split(",")[1] for row in hubert(*held).json if row["stage"] == "round1.label")
+    assert labelling in dependencies(hubert(*ahead).json[0]["job"])
+
+
 def test_jobs_are_followed_in_a_hidden_partition_whatever_the_variables_say(command, tmp_path, monkeypatch):
     if os.geteuid() == 0:  # from whom nothing is hidden
         (tmp_path / "squeue").write_text(f'#!/bin/sh\nexec setpriv --reuid=65534 {shutil.which("squeue")} "$@"\n')

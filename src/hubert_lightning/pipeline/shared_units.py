@@ -69,6 +69,11 @@ class SharedUnits:
         return None
 
     def _mismatch(self, each: Input) -> str:
+        if each.preparation and any(corpus and not Corpus.exists(corpus) for corpus in self.labels.values()):
+            return (
+                f"The run of {self.names[0]} has yet to prepare its audio, and not as this run would prepare its "
+                f"{each.name} audio. Give the same sources and --prepare settings, or wait until it has."
+            )
         made_for = "that run's, which leaving out --train and --valid does"
         if not any(self.labels.values()):
             made_for = "the prepared corpora that they were made from, and a label folder for each"
@@ -103,8 +108,9 @@ def find_units(path: Path) -> list[SharedUnits]:
         read_header(path)
         return [SharedUnits([name], codebook=path)]
     headers = sorted(header for pattern in LABEL_PATTERNS for header in path.glob(pattern))
-    if not headers and (path / "codebook.safetensors").is_file():
-        return [SharedUnits([name], codebook=path / "codebook.safetensors")]
+    codebook = next((each for place in (path, path / "units") for each in place.glob("codebook.safetensors")), None)
+    if codebook and all(header.parent.name == "valid" for header in headers):  # as scored units that are set aside
+        return [SharedUnits([name], {str(header.parent): None for header in headers}, codebook)]
     if not headers and run:
         raise UserError(f"{path} holds no units. {_on_offer(run)}")
     if not headers and path.exists():

@@ -19,6 +19,7 @@ from hubert_lightning.report.layer_scores import layer_scores
 from hubert_lightning.report.quality import quality_section
 from hubert_lightning.report.spectrogram import SECONDS, Tier, spectrogram
 from hubert_lightning.report.validation import Validation
+from hubert_lightning.runs.lenders import require_as_read
 from hubert_lightning.runs.scores import results
 from hubert_lightning.runs.stages import AUTOENCODER, FINETUNE, REPORT_FILE, Run, Stage
 from hubert_lightning.runs.usage import Lengths, Usage, leak_caution, trained_on_caution
@@ -145,6 +146,8 @@ def _usages(run: Run, validation: Validation) -> Iterator[dict[str, Any]]:
     for stage in (stage for stage in run.stages if stage.kind == "train"):
         with validation.optional(f"The audio of {stage.name} is not counted."):
             places = [run.locate(each) for each in stage.calls[0]["data"]["train"]]
+            for place in places:
+                require_as_read(run, f"{place}/corpus.json")
             if all(map(Corpus.exists, places)):
                 corpora = [Corpus(each) for each in places]
                 row = {"stage": stage.name} | Usage(stage, [Lengths.of_corpus(each) for each in corpora]).row

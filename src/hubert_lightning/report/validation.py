@@ -14,6 +14,7 @@ from hubert_lightning.corpus.storage import is_url
 from hubert_lightning.errors import UserError
 from hubert_lightning.evaluation.alignments import Alignments, read_alignments
 from hubert_lightning.evaluation.pieces import follow_pieces
+from hubert_lightning.runs.lenders import require_as_read
 from hubert_lightning.runs.stages import Run
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,13 @@ class Validation:
         for call in run.calls("evaluate"):
             folder = run.folder / call.get("labels", f"{call['folder']}/labels/valid")
             if LabelSet.exists(folder) and f"{call['folder']}/labels/valid/labels.json" not in stale:
-                self.labels[call["folder"].removesuffix("/units")] = LabelSet(folder)
+                name = call["folder"].removesuffix("/units")
+                with self.optional(f"The units of {name} are not shown."):
+                    require_as_read(run, f"{folder}/labels.json")
+                    self.labels[name] = LabelSet(folder)
         location = run.corpora["valid"][0]
         with self.optional("The validation audio is not shown."):
+            require_as_read(run, f"{location}/corpus.json")
             self.corpus = Corpus(location if is_url(location) else _find(run, location))
         if run.phones:
             with self.optional("Plots that need phone times are left out."):

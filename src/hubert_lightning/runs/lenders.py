@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from hubert_lightning.errors import UserError
+from hubert_lightning.runs.artifacts import fingerprint_of
 from hubert_lightning.runs.stages import Run, Stage
 from hubert_lightning.system.files import RUN_FILE
 
@@ -37,6 +38,15 @@ def require_borrowed(run: Run, stage: Stage) -> None:
                 f"{Path(path).parent} has changed since {stage.name} was planned. Repeat `hubert run`, with the "
                 "targets at the place where the earlier ones are now, or as before to take the new ones."
             )
+
+
+def require_as_read(run: Run, header: str) -> None:
+    """For showing a corpus or labels beside a stage's results, long after another run may have made them again."""
+    for stage in run.stages if header in run.borrowed else ():
+        if header in stage.inputs and run.inputs_file(stage).exists():
+            then = dict(zip(stage.inputs, run.made_from(stage), strict=False)).get(header)
+            if fingerprint_of(Path(), header) not in (None, then):
+                raise UserError(f"{Path(header).parent} has been made again since {stage.name} read it.")
 
 
 def gone_message(stage: Stage, path: str) -> str:

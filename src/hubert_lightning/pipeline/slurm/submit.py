@@ -23,7 +23,7 @@ SETTLING_SECONDS = 40
 class Queued(NamedTuple):
     id: str
     is_new: bool
-    """Whether it has been submitted just now, so that the jobs already in the queue do not wait for it yet."""
+    """Whether the jobs already in the queue may not wait for it yet: it was submitted just now, or by another run."""
 
 
 def write_scripts(run: Run, site: Site) -> list[Job]:
@@ -50,7 +50,7 @@ def submit(run: Run, site: Site) -> None:
     awaited: dict[str, list[Queued]] = {}  # by stage, the jobs that must end before its result is there
     for stage, group in groupby(jobs, lambda job: job.stage):
         after = [job for each in run.needs(stage) for job in awaited.get(each.name, [])]
-        after += [Queued(job, is_new=False) for job in lenders_jobs(run, stage)]
+        after += [Queued(job, is_new=True) for job in lenders_jobs(run, stage)]
         own = list(group)
         if len(own) > 1 and not any(each.is_new for each in after) and _only_indexing(own, known):
             del own[0]
