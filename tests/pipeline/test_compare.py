@@ -220,6 +220,24 @@ def test_with_heads_at_several_layers_the_accuracy_is_the_deepests(tmp_path):
     assert training_arm("", "", tmp_path, settings, [row], "done", Cost()).scores["masked_accuracy"] == 0.6
 
 
+def test_a_part_brings_all_its_units_and_a_folder_that_is_no_part_is_named(arms):
+    run = Run.open(copy_with(arms, Path("run"), "finer.train"))
+    scoring = run.stage("finer.evaluate")
+    numbered = replace(scoring, calls=[scoring.calls[0] | {"folder": "finer/units1"}])
+    replace(run, stages=[numbered if each == scoring else each for each in run.stages]).save()
+    assert "Units: finer/units1" in compared("run/finer", "run/stages")
+    assert "run/stages is left out" in Path("compare.html").read_text()
+
+
+def test_work_with_no_record_is_not_credited_to_the_code_that_continues_it(arms):
+    run = copy_with(arms, Path("run"), "finer.train")
+    shutil.rmtree(run / "finer/attempts")
+    write_json(run / "stages/code.json", attempts.installed_code())
+    sections, now = compared(run, arms), attempts.code_name(attempts.installed_code())
+    assert list(column(sections["Pre-training: finer"], "settings", "code").values()) == ["not recorded", now]
+    assert sections["Runs"]["rows"][0]["settings"]["code"] == f"not recorded then {now}"
+
+
 def test_bad_arguments_are_refused(arms, tmp_path):
     assert "nowhere does not exist" in refusal("compare", arms, "nowhere")
     assert "nothing to compare" in refusal("compare", tmp_path)

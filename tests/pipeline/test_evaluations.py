@@ -77,9 +77,20 @@ def test_a_measurement_is_made_again_when_its_settings_files_or_model_change(fin
         Path("copy/set-aside").glob("*/align/times.ctm")
     )
     assert next(row for row in result.json if row["units"] == "abx-layers")["layer"] == 2
+    sections = {each["title"]: each for each in hubert("compare", "run", "copy", "--json").json["sections"]}
+    assert "differ in their audio" in sections["Error rates: score-test"]["cautions"][0]
+    assert not sections["Error rates: score-dev"]["cautions"]
     Path("copy/round1/model.ckpt").unlink()
     outdated = {row["stage"] for row in hubert("status", "copy", "--json").json if row["state"] == "outdated"}
     assert outdated == {"finetune", *MEASURED, "probe-speaker.train", "report"} - {"abx-own"}
+
+
+def test_a_comparison_tells_the_models_apart_that_two_runs_were_given(finished):
+    Path("given.yaml").write_text("sweep: {}")
+    for name in ("round1", "finetune"):
+        hubert("run", "given.yaml", *RUN[2:], f"--teacher=run/{name}", f"--out=given/{name}", "--dry-run")
+    rows = hubert("compare", "given/round1", "given/finetune", "--json").json["sections"][-1]["rows"]
+    assert [row["settings"]["model"].split()[0] for row in rows] == ["round1", "finetune"]
 
 
 def test_on_slurm_a_measurement_goes_where_the_site_clusters(finished):

@@ -57,7 +57,6 @@ def known(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else values or None
 
 
-def code_of(cost: Cost, otherwise: str = NOT_RECORDED) -> Any:
-    if cost.codes:
-        return " then ".join(cost.codes)
-    return otherwise if cost.is_estimate else UNKNOWN
+def code_of(cost: Cost) -> Any:
+    """Work that has no record of its time has none of its code, and came first."""
+    return " then ".join([*[NOT_RECORDED] * cost.is_estimate, *cost.codes]) or UNKNOWN

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from hubert_lightning.errors import UserError
-from hubert_lightning.runs.comparing.arm import NOT_RECORDED, UNKNOWN, Arm, Data, code_of, dotted, known
+from hubert_lightning.runs.comparing.arm import UNKNOWN, Arm, Data, code_of, dotted, known
 from hubert_lightning.runs.comparing.training import PLACES, fit_arm, is_training_folder, listed, spelling, training_arm
 from hubert_lightning.runs.costs import stage_cost, total
 from hubert_lightning.runs.stages import ERROR_FILE, FINETUNE, GONE, Run, Stage
-from hubert_lightning.system.files import RUN_FILE, has_writer, read_json
-from hubert_lightning.training.attempts import code_name
+from hubert_lightning.system.files import RUN_FILE, fingerprint, has_writer, read_json
 from hubert_lightning.training.logged import read_metrics
 
 # The worst state of its stages stands for a run or a set of units.
@@ -47,7 +46,10 @@ def read_arms(folders: list[Path]) -> tuple[list[Arm], list[str]]:
         except (UserError, OSError, ValueError) as error:
             left_out.append(f"{name} is left out, as it cannot be read: {error}")
         else:
-            arms += [arm for arm in found if parts & {"", arm.part}]
+            owners = [arm.part.partition("/")[0] for arm in found]  # a round may have several sets of units
+            arms += [arm for arm, owner in zip(found, owners, strict=True) if parts & {"", owner}]
+            others = sorted(parts - {"", *owners})
+            left_out += [f"{name}/{part} is left out, as that run trains or scores nothing there." for part in others]
     if not arms:
         raise UserError(" ".join(["There is nothing to compare.", *left_out[:3]]))
     return arms, left_out
@@ -59,13 +61,16 @@ def _names(folders: list[Path]) -> list[str]:
     return [str(folder.relative_to(shared)).encode(errors="replace").decode() for folder in folders]
 
 
+def _own_file(identity: Any, path: str) -> Data:
+    """All of what a measurement knows it by. A noised copy of a test set has the same names and sizes."""
+    return Data(identity if isinstance(identity, str) else fingerprint(identity), Path(path).name)
+
+
 class _RunReader:
     def __init__(self, name: str, run: Run) -> None:
         self.name, self.run, self.outdated = name, run, run.outdated()
         self.metrics = {stage.name: read_metrics(self._folder(stage)) for stage in run.stages if stage.kind == "train"}
         self.costs = {stage.name: stage_cost(run, stage, self.metrics.get(stage.name, [])) for stage in run.stages}
-        submitted = run.folder / "stages/code.json"
-        self.submitted_code = code_name(read_json(submitted)) if submitted.exists() else NOT_RECORDED
         self.sources = {call["corpus"]: Path(call["source"]).name for call in run.calls("prepare")}
         self.fingerprints: dict[str, str] = {}
         """Of all that its stages read, as they found it. So nothing need still be there, nor any server answer."""
@@ -91,7 +96,7 @@ class _RunReader:
         run = self.run
         work = [stage for stage in run.stages if stage.kind != "report"]
         cost = total(self.costs[stage.name] for stage in work)
-        settings: dict[str, Any] = {"recipe": run.recipe, "code": code_of(cost, self.submitted_code)}
+        settings: dict[str, Any] = {"recipe": run.recipe, "code": code_of(cost)}
         settings |= {split: self._data(places, "corpus") for split, places in run.corpora.items()}
         for stage in run.stages:
             if stage.name == "prepare":
@@ -112,7 +117,6 @@ class _RunReader:
         metrics = [] if stage.name in self.outdated else self.metrics[stage.name]
         cost, folder = self.costs[stage.name], self._folder(stage)
         arm = training_arm(self.name, stage.part, folder, settings, metrics, self._state([stage]), cost)
-        arm.settings["code"] = code_of(cost, self.submitted_code)
         if stage.name in self.outdated:
             arm.scores = {}
         if arm.targets is UNKNOWN:
@@ -146,12 +150,14 @@ class _RunReader:
         places = listed(call["arguments"][key])
         if f"{places[0].rstrip('/')}/corpus.json" in stage.inputs:
             settings[key] = self._data(places, "corpus")
-        else:  # its own audio, whose identity starts with the fingerprint
-            settings[key] = Data(listed(settings[key])[0], Path(places[0]).name)
+        else:
+            settings[key] = _own_file(settings[key], places[0])
         for name in ("lm", "lexicon", "tune", "phones"):
             if call["arguments"].get(name):
-                settings[name] = Data(str(listed(settings[name])[0]), Path(call["arguments"][name]).name)
-        settings["model"] = call["subject"]
+                settings[name] = _own_file(settings[name], call["arguments"][name])
+        model = call["arguments"]["model"]
+        is_named = model in call["reads"] or settings["model"] == model  # the run's own, or such as mfcc
+        settings["model"] = call["subject"] if is_named else _own_file(settings["model"], model)
         basis = {
             "audio": settings[key],
             "phone times": settings.get("phones") or UNKNOWN,
@@ -170,9 +176,9 @@ class _RunReader:
     def _data(self, places: list[str], kind: str) -> Any:
         found = []
         for place in places:
-            fingerprint = self.fingerprints.get(f"{place.rstrip('/')}/{kind}.json")
+            digest = self.fingerprints.get(f"{place.rstrip('/')}/{kind}.json")
             name = self.sources.get(place, Path(place).name) if kind == "corpus" else ""
-            found.append(Data(fingerprint, name) if fingerprint else UNKNOWN)
+            found.append(Data(digest, name) if digest else UNKNOWN)
         return known(found)
 
     def _state(self, stages: list[Stage]) -> str:
