@@ -120,6 +120,7 @@ def test_scored_units_get_only_the_labels_that_they_lack_and_the_next_arm_none()
         (arm(out="first"), "in this run's own folder"),
         ([*arm(), "--rounds.round1.targets.clusters=5"], "Give one of them"),
         ([*arm(), "--scored.x.like=round1"], "made elsewhere"),
+        ([*arm(), "--scored.set-aside.clusters=2"], "set-aside cannot name"),
         ([*arm(), "--abx.units=round1"], "Give their codebook as `model`"),
         (["run", "base", *arm()[2:], "--rounds.round2.targets=[round1]"], "must stand alone"),
         (["run", "finetune", *arm()[2:]], "this recipe has none"),
