@@ -116,6 +116,16 @@ def test_decoding_only_the_crop_gives_the_same_batch(tones):
     assert batches[0].pack.audio.equal(batches[1].pack.audio) and batches[0].targets.equal(batches[1].targets)
 
 
+def test_labels_that_are_made_anew_under_a_reader_are_refused(tmp_path):
+    corpus, labels = tone_corpus(tmp_path, [3])
+    reader = LabelSet(labels)
+    before = [each.units for each in reader.read(range(3))]
+    (tmp_path / "labels").rename(tmp_path / "set-aside")
+    write_labels(tmp_path / "labels", corpus, [3 - units for units in before], 4)
+    with pytest.raises(UserError, match="checksum"):
+        list(reader.read(range(3)))
+
+
 def test_verify_finds_a_flipped_byte(tmp_path):
     _, labels = tone_corpus(tmp_path, [3])
     assert hubert("info", labels, "--verify", "--json").json["utterances"] == 3

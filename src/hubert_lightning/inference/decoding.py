@@ -50,15 +50,23 @@ class Decoding:
                 "--lm is for CTC models. This one has a decoder, which is its own language model. Leave it out."
             )
         if any(have_decoders):
-            self.applied_to(SearchConfig())
-        elif given := self._given(*FOR_DECODERS):
+            return
+        if given := self._given(*FOR_DECODERS):
             raise UserError(f"Only a model with a decoder uses {given}, and this one has a CTC head. Leave it out.")
-        elif self.beam and not self.lm:
+        if self.beam and not self.lm:
             raise UserError("Only beam search uses --beam. Give --lm too.")
 
-    def applied_to(self, search: SearchConfig) -> SearchConfig:
+    def search_for(self, search: SearchConfig, has_ctc_head: bool, model: str = "The model") -> SearchConfig:
+        """A decoder's own settings with these options in their place."""
         own = asdict(self)
-        return replace(search, **{each.name: own[each.name] for each in fields(search) if own[each.name] is not None})
+        search = replace(search, **{each.name: own[each.name] for each in fields(search) if own[each.name] is not None})
+        if search.ctc_weight and not has_ctc_head:
+            raise UserError(
+                f"{model} has no CTC head for --ctc-weight. Leave it out, or train with a model.ctc_weight."
+            )
+        if search.beam == 1 and self.length_penalty is not None:
+            raise UserError("--length-penalty would do nothing, since a beam of 1 has no choice of lengths.")
+        return search
 
     def _given(self, *names: str) -> str:
         return " and ".join(f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None)

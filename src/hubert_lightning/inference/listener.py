@@ -62,11 +62,7 @@ class Listener(ABC):
 class DecoderListener(Listener):
     def decode_with(self, decoding: Decoding) -> None:
         network = self._recognizer
-        network.search = network.searching(decoding.applied_to(network.search))
-        if network.search.beam == 1 and decoding.length_penalty is not None:
-            raise UserError(
-                "--length-penalty would do nothing, since a beam of 1 has no choice of lengths. Leave it out."
-            )
+        network.search = network.searching(decoding.search_for(network.search, network.ctc_weight > 0))
         network.whole_seconds = decoding.whole_seconds or network.whole_seconds
         for_inference(network.decoder, self._device, self._precision)
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from hubert_lightning.errors import UserError
 from hubert_lightning.frames import SAMPLE_RATE
 from hubert_lightning.kernels.frames import Frames
 from hubert_lightning.kernels.precision import Precision, at_least_fp32, autocast, no_autocast
@@ -82,10 +81,6 @@ class EncoderDecoder(nn.Module):
 
     def searching(self, config: SearchConfig) -> SearchConfig:
         """Those settings as they apply to this model."""
-        if config.ctc_weight and self.ctc_head is None:
-            raise UserError(
-                "This model has no CTC head for the search's ctc_weight. Train with model.ctc_weight above 0."
-            )
         return replace(config, ctc_weight=self.ctc_weight) if config.ctc_weight is None else config
 
     def write(self, encoded: Tensor, frames: Frames, config: SearchConfig) -> list[Written]:

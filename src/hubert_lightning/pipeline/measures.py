@@ -159,13 +159,7 @@ class _Planner:
         decoding.require_effect([isinstance(each, WITH_DECODERS) for each in self.recognisers.values()])
         for name, each in self.recognisers.items():
             if isinstance(each, WITH_DECODERS):
-                search = decoding.applied_to(each.search)
-                if search.ctc_weight and not each.ctc_weight:
-                    raise UserError(
-                        f"{name} has no CTC head for `ctc_weight`. Leave it out, or train with a model.ctc_weight."
-                    )
-                if search.beam == 1 and decoding.length_penalty is not None:
-                    raise UserError("A beam of 1 has no choice of lengths. Leave out `length_penalty`.")
+                decoding.search_for(each.search, each.ctc_weight > 0, name)
 
     def _model(self, key: str, name: str) -> Shape:
         self.arguments[key], shape, self.identities[key] = self.plan.models.find(name)
