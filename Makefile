@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/hubert demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu

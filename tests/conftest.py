@@ -18,11 +18,18 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
+LONGEST_FILES = ("test_slurm.py", "test_settings.py", "test_passes.py", "test_interruption.py", "test_failures.py")
+
 
 def pytest_configure(config):
     """`pytest -m gpu` runs the tests that need a GPU. All others run on the CPU, whatever the machine has."""
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(items):
+    """A worker takes a whole file, so the longest go first, or one worker would end long after the others."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 def pytest_runtest_setup(item):
