@@ -76,8 +76,8 @@ def main(kills: int = 30, seed: int = 0) -> None:
         finish(speech, soaked)
 
         def files(folder: Path) -> set[Path]:
-            """wandb makes a folder for each start."""
-            paths = (path.relative_to(folder) for path in folder.rglob("*"))
+            """For each start, wandb makes a folder and the run a record of its time."""
+            paths = (path.relative_to(folder) for path in folder.rglob("*") if not path.match("attempts/[!.]*.json"))
             return {path for path in paths if path.name != "progress.json" and "wandb" not in path.parts}
 
         compared = [path.relative_to(calm) for pattern in RESULTS for path in calm.rglob(pattern)]
